@@ -1,0 +1,253 @@
+// packmul._core. Python holds a quantized tensor as two things, a `Spec` and an array of bytes,
+// so that PyTorch can treat the bytes as an ordinary tensor. Results go into the caller's arrays.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+
+#include "arrays.h"
+#include "base/check.h"
+#include "layout/spec_record.h"
+#include "packmul/packmul.h"
+#include "tensor/packed.h"
+
+namespace packmul::bindings {
+namespace {
+
+using namespace nb::literals;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+struct Spec {
+  std::shared_ptr<const detail::Geometry> geometry;
+
+  const detail::Spec& fields() const { return geometry->spec; }
+};
+
+// Valid for as long as `bytes` is.
+QuantizedTensor borrow(const Spec& spec, const Input& bytes) {
+  const auto* data = static_cast<const std::byte*>(bytes.data());
+  if (static_cast<int64_t>(bytes.nbytes()) != spec.geometry->nbytes ||
+      reinterpret_cast<uintptr_t>(data) % alignof(float) != 0) {
+    detail::fail("packmul", "a packed weight of shape ", spec.fields().shape, " is ",
+                 spec.geometry->nbytes, " aligned bytes, but its storage has ", bytes.nbytes());
+  }
+  const std::shared_ptr<const std::byte> unowned(std::shared_ptr<void>(), data);
+  return QuantizedTensor(std::make_shared<const detail::Packed>(spec.geometry, unowned));
+}
+
+std::pair<std::string, NumPy> hand_over(const QuantizedTensor& q) {
+  const Array text = detail::spec_record(q.packed().spec()).finish();
+  // PyTorch has no read-only tensors.
+  auto* bytes = const_cast<std::byte*>(q.packed().at(0));  // NOLINT(*-const-cast)
+  return {std::string(text.data<char>(), text.size()),
+          NumPy(bytes, {static_cast<size_t>(q.nbytes())}, owner_of(q), {}, nb::dtype<int8_t>())};
+}
+
+template <class Function>
+auto unlocked(const Function& function) {
+  const nb::gil_scoped_release release;
+  return function();
+}
+
+template <class Enum, size_t N>
+Enum named(std::string_view op, std::string_view what, std::string_view name,
+           const std::array<std::string_view, N>& names) {
+  return static_cast<Enum>(name == names[0] ? 0 : detail::choose(op, what, name, names));
+}
+
+constexpr std::array<std::string_view, 2> kPrecisions{"exact", "fast"};
+constexpr std::array<std::string_view, 2> kProducts{"linear", "matmul"};
+constexpr std::array<std::string_view, 2> kRoles{"weight", "activation"};
+
+Precision precision_named(std::string_view op, std::string_view name) {
+  return named<Precision>(op, "precision", name, kPrecisions);
+}
+
+std::optional<ArrayView> view_of(const std::optional<Input>& array) {
+  return array ? std::optional(bindings::view_of(*array)) : std::nullopt;
+}
+
+using bindings::view_of;
+
+void bind_descriptions(nb::module_& m) {
+  nb::class_<Spec>(m, "Spec")
+      .def("__init__",
+           [](Spec* self, std::string_view text) {
+             const ArrayView record{text.data(), DType::kUInt8, {std::ssize(text)}};
+             new (self) Spec{std::make_shared<detail::Geometry>(detail::read_spec("spec", record))};
+           },
+           "text"_a)
+      .def_prop_ro("format", [](const Spec& s) { return s.fields().format->name; })
+      .def_prop_ro("shape", [](const Spec& s) { return s.fields().shape; })
+      .def_prop_ro("dtype", [](const Spec& s) { return name_of(s.fields().dtype); })
+      .def_prop_ro("group_size", [](const Spec& s) { return s.fields().group_size; })
+      .def_prop_ro("axis", [](const Spec& s) { return s.fields().axis; })
+      .def_prop_ro("double_quant", [](const Spec& s) { return s.fields().nested_group_size > 0; });
+
+  nb::class_<Format>(m, "Format")
+      .def_ro("name", &Format::name)
+      .def_ro("bits", &Format::bits)
+      .def_ro("default_group_size", &Format::default_group_size)
+      .def_prop_ro("has_nan_scale", &Format::has_nan_scale)
+      .def_prop_ro("methods", [](const Format& format) { return methods(format); });
+  m.def("find_format", &find_format, "name"_a, nb::rv_policy::reference);
+  m.def("formats", [] { return std::vector(formats().begin(), formats().end()); });
+  m.def("layouts", &layouts);
+  m.attr("LAYOUT_VERSION") = detail::kLayoutVersion;
+}
+
+void bind_quantizing(nb::module_& m) {
+  nb::class_<QuantizeOptions>(m, "Options")
+      .def(nb::init<std::optional<int64_t>, std::optional<int>, std::string, bool, std::string,
+                    std::string, std::optional<float>>(),
+           "group_size"_a.none(), "axis"_a.none(), "method"_a, "double_quant"_a, "scale_rule"_a,
+           "rounding"_a, "tensor_scale"_a.none());
+  m.def(
+      "quantize",
+      [](const Input& w, std::string_view format, const QuantizeOptions& options) {
+        return hand_over(unlocked([&] { return quantize(view_of(w), format, options); }));
+      },
+      "w"_a, "format"_a, "options"_a);
+  m.def(
+      "fake_quantize",
+      [](const Input& x, std::string_view format, const QuantizeOptions& options,
+         const Output& out) { fake_quantize(view_of(x), format, view_of(out), options); },
+      "x"_a, "format"_a, "options"_a, "out"_a.noconvert(), Unlocked());
+  m.def(
+      "fake_quantize_backward",
+      [](const Input& x, const Input& grad, std::string_view format, const QuantizeOptions& options,
+         std::string_view role, const Output& out) {
+        fake_quantize_backward(view_of(x), view_of(grad), format, view_of(out), options,
+                               named<Role>("fake_quantize", "role", role, kRoles));
+      },
+      "x"_a, "grad"_a, "format"_a, "options"_a, "role"_a, "out"_a.noconvert(), Unlocked());
+}
+
+void bind_layouts(nb::module_& m) {
+  m.def(
+      "codes",
+      [](const Spec& spec, const Input& bytes) { return to_numpy(borrow(spec, bytes).codes()); },
+      "spec"_a, "storage"_a);
+  m.def(
+      "scales",
+      [](const Spec& spec, const Input& bytes) { return to_numpy(borrow(spec, bytes).scales()); },
+      "spec"_a, "storage"_a);
+  m.def(
+      "offsets",
+      [](const Spec& spec, const Input& bytes) {
+        const std::optional<Array> offsets = borrow(spec, bytes).offsets();
+        return offsets ? std::optional(to_numpy(*offsets)) : std::nullopt;
+      },
+      "spec"_a, "storage"_a);
+  m.def(
+      "to_tensors",
+      [](const Spec& spec, const Input& bytes, std::string_view layout, bool swizzled_scales) {
+        std::map<std::string, NumPy> arrays;
+        for (const auto& [name, tensor] :
+             unlocked([&] { return to_tensors(borrow(spec, bytes), layout, {swizzled_scales}); })) {
+          arrays[name] = to_numpy(tensor);
+        }
+        return arrays;
+      },
+      "spec"_a, "storage"_a, "layout"_a, "swizzled_scales"_a);
+  m.def(
+      "from_tensors",
+      [](std::string_view layout, const std::map<std::string, Input>& arrays,
+         const std::string& format, std::optional<int64_t> group_size,
+         const std::optional<Shape>& shape, std::optional<std::string_view> dtype,
+         bool swizzled_scales) {
+        TensorViews tensors;
+        for (const auto& [name, array] : arrays) tensors[name] = view_of(array);
+        const ImportOptions options{format, group_size, shape,
+                                    dtype ? std::optional(dtype_named(*dtype)) : std::nullopt,
+                                    swizzled_scales};
+        return hand_over(unlocked([&] { return from_tensors(layout, tensors, options); }));
+      },
+      "layout"_a, "tensors"_a, "format"_a, "group_size"_a.none(), "shape"_a.none(),
+      "dtype"_a.none(), "swizzled_scales"_a);
+}
+
+void bind_operations(nb::module_& m) {
+  m.def(
+      "dequantize",
+      [](const Spec& spec, const Input& bytes, const Output& out) {
+        dequantize(borrow(spec, bytes), view_of(out));
+      },
+      "spec"_a, "storage"_a, "out"_a.noconvert(), Unlocked());
+  m.def(
+      "linear",
+      [](const Input& x, const Spec& spec, const Input& bytes, const std::optional<Input>& bias,
+         std::string_view precision, const Output& out) {
+        linear(view_of(x), borrow(spec, bytes), view_of(out), view_of(bias),
+               precision_named("linear", precision));
+      },
+      "x"_a, "spec"_a, "storage"_a, "bias"_a.none(), "precision"_a, "out"_a.noconvert(),
+      Unlocked());
+  m.def(
+      "matmul",
+      [](const Input& x, const Spec& spec, const Input& bytes, std::string_view precision,
+         const Output& out) {
+        matmul(view_of(x), borrow(spec, bytes), view_of(out), precision_named("matmul", precision));
+      },
+      "x"_a, "spec"_a, "storage"_a, "precision"_a, "out"_a.noconvert(), Unlocked());
+  m.def(
+      "embedding",
+      [](const Input& ids, const Spec& spec, const Input& bytes, const Output& out) {
+        embedding(view_of(ids), borrow(spec, bytes), view_of(out));
+      },
+      "ids"_a, "spec"_a, "storage"_a, "out"_a.noconvert(), Unlocked());
+  m.def(
+      "plan",
+      [](const Spec& spec, const Input& bytes, int64_t rows, std::string_view precision,
+         std::string_view op) {
+        const Plan chosen = plan(borrow(spec, bytes), rows, precision_named("plan", precision),
+                                 named<Product>("plan", "op", op, kProducts));
+        return std::tuple(chosen.isa, chosen.kernel,
+                          kPrecisions.at(static_cast<size_t>(chosen.precision)), chosen.note);
+      },
+      "spec"_a, "storage"_a, "rows"_a, "precision"_a, "op"_a);
+}
+
+void bind_runtime(nb::module_& m) {
+  m.def("set_num_threads", &set_num_threads, "count"_a);
+  m.def("get_num_threads", &get_num_threads);
+  m.def("available_isas", &available_isas);
+  m.def("set_isa", &set_isa, "name"_a);
+  m.def(
+      "share_threads",
+      [](uintptr_t parallel, uintptr_t max_threads) {
+        detail::share_threads({std::bit_cast<decltype(detail::OpenMp::parallel)>(parallel),
+                               std::bit_cast<decltype(detail::OpenMp::max_threads)>(max_threads)});
+      },
+      "parallel"_a, "max_threads"_a);
+  m.def("view_as_numpy", &view_as_numpy, "array"_a);
+}
+
+// Other errors are `std::invalid_argument`s, which already become ValueError.
+void translate_type_error(const std::exception_ptr& error, void* /*payload*/) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const TypeError& type_error) {
+    PyErr_SetString(PyExc_TypeError, type_error.what());
+  }
+}
+
+}  // namespace
+}  // namespace packmul::bindings
+
+NB_MODULE(_core, m) {
+  using namespace packmul::bindings;
+  // Specs are cached for the life of the process, which is no leak.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_type_error);
+  bind_descriptions(m);
+  bind_quantizing(m);
+  bind_layouts(m);
+  bind_operations(m);
+  bind_runtime(m);
+}

@@ -1,0 +1,11 @@
+// The whole public interface.
+#pragma once
+
+#include "packmul/array.h"
+#include "packmul/error.h"
+#include "packmul/format.h"
+#include "packmul/layout.h"
+#include "packmul/ops.h"
+#include "packmul/quantize.h"
+#include "packmul/runtime.h"
+#include "packmul/tensor.h"

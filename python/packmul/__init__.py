@@ -1,0 +1,55 @@
+"""Store model weights in 1 to 8 bits and multiply by them without unpacking."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+from packmul import _extras
+from packmul._functions import dequantize, embedding, fake_quantize, linear, matmul, quantize
+from packmul._runtime import (
+    Plan,
+    available_isas,
+    formats,
+    get_num_threads,
+    plan,
+    set_isa,
+    set_num_threads,
+)
+from packmul._tensor import QuantizedTensor, from_tensors
+
+if TYPE_CHECKING:
+    from packmul import nn as nn
+    from packmul._hf.config import PackmulConfig as PackmulConfig
+    from packmul._hf.loading import from_pretrained as from_pretrained
+
+# The names that need PyTorch are left out, so that `import *` works without it.
+__all__ = [
+    "Plan",
+    "QuantizedTensor",
+    "available_isas",
+    "dequantize",
+    "embedding",
+    "fake_quantize",
+    "formats",
+    "from_tensors",
+    "get_num_threads",
+    "linear",
+    "matmul",
+    "plan",
+    "quantize",
+    "set_isa",
+    "set_num_threads",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return _import_module("importlib.metadata").version("packmul")
+    if name == "nn":
+        return _extras.load("packmul.nn", needs="torch", purpose="packmul.nn")
+    if name in ("PackmulConfig", "from_pretrained"):
+        module = _extras.load("packmul._hf.loading", needs="transformers", purpose=f"packmul.{name}")
+        return getattr(module, name)
+    raise AttributeError(f"module 'packmul' has no attribute {name!r}")
+
+
+_extras.import_after("transformers.quantizers.auto", "packmul._hf.quantizer")

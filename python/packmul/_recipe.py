@@ -1,0 +1,134 @@
+"""Which format each weight of a model gets. Loading a model and rewriting files both ask here."""
+
+import difflib
+import enum
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from packmul import _core
+from packmul._arrays import Array, as_numpy
+from packmul._functions import quantize
+from packmul._tensor import QuantizedTensor
+
+DEFAULT_FORMAT = "affine4"
+DEFAULT_EMBEDDING_FORMAT = "affine8"
+
+# A router's small errors change which experts run, and it is a tiny share of the bytes.
+_ROUTERS = ("*.gate", "*.gate.*", "*.router", "*.router.*", "*.shared_expert_gate")
+# Rows are padded to 32 codes, so narrower ones would hardly shrink.
+_NARROWEST_ROW = 16
+
+
+class Role(enum.Enum):
+    LINEAR = "linear layer"
+    EMBEDDING = "embedding"
+    HEAD = "output head"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The arguments of `quantize` for one weight."""
+
+    format: str
+    group_size: int | None = None
+    method: str | None = None
+    double_quant: bool = False
+    axis: int | None = -1
+    scale_rule: str | None = None
+    rounding: str | None = None
+    tensor_scale: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "format", _core.find_format(self.format).name)
+        if self.axis not in (-1, None):
+            raise ValueError(f"a layer's groups run along axis -1 or None, not {self.axis}")
+        quantize(np.zeros((1, 1), np.float32), **vars(self))  # bad options fail before any work
+
+    def apply(self, name: str, weight: Array) -> QuantizedTensor:
+        try:
+            q = quantize(weight, **vars(self))
+        except (ValueError, TypeError) as error:
+            raise type(error)(f"{name}: {error}") from None
+        # Some formats can store a NaN, but no model can run with one.
+        if _core.find_format(q.format).has_nan_scale and np.isnan(as_numpy(q.scales(), name)).any():
+            index = np.argwhere(~np.isfinite(as_numpy(weight, name)))[0].tolist()
+            raise ValueError(f"{name}: there is a NaN or Inf at index {index}")
+        return q
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Choices by role, with exceptions by glob over whole module names."""
+
+    linear: Choice
+    embedding: Choice | None
+    skip: Sequence[str] = ()
+    overrides: Mapping[str, str | Mapping[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for pattern in self.overrides:
+            self._override(pattern)
+
+    def choose(self, modules: Sequence[str], role: Role, inputs: int) -> Choice | str:
+        """The choice for a weight that `modules` share, or the reason that it stays in float."""
+        for pattern in self.skip:
+            if matches(pattern, modules):
+                return f"skipped by '{pattern}'"
+        for pattern in self.overrides:
+            if matches(pattern, modules):
+                return self._override(pattern)
+        if any(matches(pattern, modules) for pattern in _ROUTERS):
+            return "a router"
+        if inputs < _NARROWEST_ROW:
+            return f"rows of {inputs} are too short to gain"
+        if role is Role.LINEAR:
+            return self.linear
+        return self.embedding or f"an {role.value}, and those were to stay in float"
+
+    def check_patterns(self, modules: Sequence[str]) -> None:
+        check_patterns("skip", self.skip, modules)
+        check_patterns("overrides", self.overrides, modules)
+
+    def _override(self, pattern: str) -> Choice:
+        given = self.overrides[pattern]
+        settings: dict[str, Any] = {"format": given} if isinstance(given, str) else dict(given)
+        known = [each.name for each in fields(Choice)]
+        if unknown := [key for key in settings if key not in known]:
+            raise ValueError(f"overrides: '{pattern}' sets {unknown[0]!r}; choose from {known}")
+        return relative_to(self.linear, settings)
+
+
+def relative_to(base: Choice, settings: Mapping[str, Any]) -> Choice:
+    """`base` with changes. Its options carry over only to a format of the same family."""
+    format = _core.find_format(settings.get("format", base.format))
+    same_family = format.methods == _core.find_format(base.format).methods
+    return replace(base if same_family else Choice(format.name), **settings)
+
+
+def matches(pattern: str, modules: Iterable[str]) -> bool:
+    return any(fnmatchcase(module, pattern) for module in modules)
+
+
+def check_patterns(option: str, patterns: Iterable[str], modules: Sequence[str]) -> None:
+    """A pattern that matches nothing is a typo, and would change the model without a word."""
+    for pattern in patterns:
+        if not matches(pattern, modules):
+            tails = {"*." + module.rpartition(".")[2] for module in modules if "." in module}
+            near = [f"{pattern}.*"] if matches(f"{pattern}.*", modules) else []
+            near += difflib.get_close_matches(pattern, [*modules, *tails], n=1)
+            hint = f" (did you mean '{near[0]}'?)" if near else ""
+            raise ValueError(f"{option}: '{pattern}' matches no module that has a weight{hint}")
+
+
+def as_patterns(patterns: str | Iterable[str] | None) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+
+
+def check_precision(precision: str | None) -> str | None:
+    if precision not in (None, "exact", "fast"):
+        raise ValueError(f"precision must be 'exact', 'fast' or None, not {precision!r}")
+    return precision

@@ -1,0 +1,141 @@
+"""QuantizedTensor, and its way in and out of other tools' layouts."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packmul import _core
+from packmul._arrays import Array, as_numpy, float_name, from_core, is_torch, to_core
+
+parse_spec = functools.lru_cache(maxsize=1024)(_core.Spec)
+
+
+class QuantizedTensor:
+    """An immutable tensor of codes and scales. `quantize` and `from_tensors` make one.
+
+    Its methods return the kind of array, NumPy or PyTorch, that it was made from.
+    """
+
+    __slots__ = ("_spec", "_storage")
+
+    def __init__(self, _spec: str, _storage: Array) -> None:
+        # A string and a plain array, because those are what `torch.compile` can trace.
+        self._spec = _spec
+        self._storage = _storage
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(parse_spec(self._spec).shape)
+
+    @property
+    def dtype(self) -> Any:
+        """The float type that it came from, and that it dequantizes to by default."""
+        name = parse_spec(self._spec).dtype
+        return getattr(sys.modules["torch"], name) if is_torch(self._storage) else np.dtype(name)
+
+    @property
+    def format(self) -> str:
+        return parse_spec(self._spec).format
+
+    @property
+    def group_size(self) -> int:
+        return parse_spec(self._spec).group_size
+
+    @property
+    def axis(self) -> int | None:
+        """The axis that groups run along, from 0, or None for the flattened tensor."""
+        return parse_spec(self._spec).axis
+
+    @property
+    def double_quant(self) -> bool:
+        return parse_spec(self._spec).double_quant
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes really held."""
+        return int(self._storage.nbytes)
+
+    def to(self, device: object) -> QuantizedTensor:
+        """This tensor on `device`. The CPU is the only one there is a back end for."""
+        if str(device).partition(":")[0] != "cpu":
+            raise ValueError(f"to: there is no back end for the device '{device}'; use 'cpu'")
+        return self
+
+    def codes(self) -> Array:
+        """One code per element: int8 for signed integer formats, otherwise uint8."""
+        return self._result(_core.codes(*self._handle()))
+
+    def scales(self) -> Array:
+        """What multiplies each group's table entries. Coded scales come decoded, as float32."""
+        return self._result(_core.scales(*self._handle()))
+
+    def offsets(self) -> Array | None:
+        """Like `scales`, for the affine formats; None for the others."""
+        offsets = _core.offsets(*self._handle())
+        return None if offsets is None else self._result(offsets)
+
+    def to_tensors(self, layout: str = "packmul", *, swizzled_scales: bool = False) -> dict[str, Array]:
+        """Copy the codes and scales, unchanged, into a tool's own names and packing."""
+        tensors = _core.to_tensors(*self._handle(), layout, swizzled_scales)
+        return {name: self._result(tensor) for name, tensor in tensors.items()}
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedTensor({self.format}, shape={self.shape}, dtype={self.dtype}, "
+            f"group_size={self.group_size}, axis={self.axis})"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The resident order may change between releases, so pickles hold the portable one.
+        return from_tensors, ("packmul", self.to_tensors())
+
+    def _handle(self) -> tuple[_core.Spec, NDArray[Any]]:
+        return parse_spec(self._spec), as_numpy(self._storage, "the packed weight")
+
+    def _result(self, array: NDArray[Any]) -> Array:
+        return from_core(array, as_torch=is_torch(self._storage))
+
+
+def from_tensors(
+    layout: str,
+    tensors: Mapping[str, Array],
+    format: str | None = None,
+    group_size: int | None = None,
+    shape: Sequence[int] | None = None,
+    dtype: object = None,
+    *,
+    swizzled_scales: bool = False,
+) -> QuantizedTensor:
+    """Read a quantized tensor from a tool's own names and packing: the reverse of `to_tensors`.
+
+    Args:
+        format, group_size: For layouts that don't record them.
+        shape: Needed where the last group is short.
+        dtype: What to dequantize to. By default the recorded type, or the scales', or float32.
+    """
+    spec, storage = _core.from_tensors(
+        layout,
+        {name: _stored(tensor, f"from_tensors: '{name}'") for name, tensor in tensors.items()},
+        format or "",
+        group_size,
+        None if shape is None else list(shape),
+        None if dtype is None else float_name(dtype, "from_tensors: dtype"),
+        swizzled_scales,
+    )
+    return QuantizedTensor(spec, from_core(storage, as_torch=any(map(is_torch, tensors.values()))))
+
+
+def _stored(tensor: Array, what: str) -> NDArray[Any]:
+    values = as_numpy(tensor, what)
+    return to_core(values.view(np.uint8) if "float8" in values.dtype.name else values, what)
+
+
+def check_quantized(q: object, op: str) -> None:
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"{op}: the weight must be a QuantizedTensor, not {type(q).__name__}")

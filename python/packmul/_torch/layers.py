@@ -1,0 +1,95 @@
+"""Linear and embedding layers over packed weights."""
+
+import torch
+from torch import Tensor
+
+from packmul._arrays import float_name
+from packmul._recipe import check_precision
+from packmul._tensor import QuantizedTensor
+from packmul._torch import ops
+from packmul._torch.parameter import PackedModule, PackedParameter
+
+
+def _matrix(weight: QuantizedTensor | PackedParameter, layer: str) -> PackedParameter:
+    parameter = weight if isinstance(weight, PackedParameter) else PackedParameter(weight)
+    shape = parameter.quantized().shape
+    if len(shape) != 2:
+        raise ValueError(f"{layer}: the weight must have 2 axes, not shape {shape}")
+    return parameter
+
+
+class _PackedLayer(PackedModule):
+    weight: PackedParameter
+
+    @property
+    def quantized(self) -> QuantizedTensor:
+        """The weight. The attribute `weight` holds only its opaque bytes."""
+        return self.weight.quantized()
+
+    def reset_parameters(self) -> None:
+        raise TypeError("a packed weight can't be initialized; quantize new values instead")
+
+    def _describe(self) -> str:
+        return f"format={self.quantized.format}, group_size={self.quantized.group_size}"
+
+
+class Linear(_PackedLayer, torch.nn.Linear):  # type: ignore[misc]
+    """`torch.nn.Linear` with a packed `[out, in]` weight, which gets no gradient.
+
+    Args:
+        weight: A quantized tensor, or another layer's `weight` to tie the two.
+        precision: "exact" or "fast". By default, exact in training mode and fast in eval mode.
+    """
+
+    def __init__(
+        self,
+        weight: QuantizedTensor | PackedParameter,
+        bias: Tensor | None = None,
+        precision: str | None = None,
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        self.weight = _matrix(weight, "Linear")
+        self.out_features, self.in_features = self.quantized.shape
+        if bias is not None and not isinstance(bias, torch.nn.Parameter):
+            bias = torch.nn.Parameter(ops.as_tensor(bias))
+        self.register_parameter("bias", bias)
+        self.precision = check_precision(precision)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        return ops.linear(input, weight, weight.spec, self.bias, self._precision())
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self._describe()}"
+
+
+class Embedding(_PackedLayer, torch.nn.Embedding):  # type: ignore[misc]
+    """`torch.nn.Embedding` with a packed table, which gets no gradient.
+
+    Args:
+        weight: A quantized tensor, or another layer's `weight` to tie the two.
+        dtype: Of the output; by default the weight's. It follows `.to(dtype)`.
+    """
+
+    _output_like: Tensor
+
+    def __init__(
+        self,
+        weight: QuantizedTensor | PackedParameter,
+        padding_idx: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        self.weight = _matrix(weight, "Embedding")
+        self.num_embeddings, self.embedding_dim = self.quantized.shape
+        self.padding_idx = padding_idx
+        self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = None, 2, False, False
+        like = torch.empty(0, dtype=dtype or self.quantized.dtype)
+        self.register_buffer("_output_like", like, persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        dtype = float_name(self._output_like.dtype, "Embedding: the output")
+        return ops.embedding(input, self.weight, self.weight.spec, dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self._describe()}"

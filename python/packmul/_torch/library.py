@@ -1,0 +1,54 @@
+"""Registering operators with PyTorch, without linking against it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_LIBRARY = torch.library.Library("packmul", "DEF")
+
+
+def define(
+    schema: str,
+    run: Callable[..., Tensor],
+    result: Callable[..., Tensor],
+    gradient: tuple[Callable[..., None], Callable[..., Any]] | None = None,
+) -> Callable[..., Tensor]:
+    """Register an operator.
+
+    Args:
+        result: Makes an empty result from the same arguments, for tracing.
+        gradient: What to remember from the forward pass, and the backward pass.
+    """
+    name = schema.partition("(")[0]
+    _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"packmul::{name}", result, lib=_LIBRARY)
+    if gradient is not None:
+        remember, backward = gradient
+        torch.library.register_autograd(
+            f"packmul::{name}", backward, setup_context=remember, lib=_LIBRARY
+        )
+    operator: Callable[..., Tensor] = getattr(torch.ops.packmul, name).default
+    return operator
+
+
+def needs_dispatch(x: Tensor, other: Tensor | None) -> bool:
+    """Whether anything is watching. If not, skipping the dispatcher saves 10 microseconds a call."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or not x.is_cpu
+        or (torch.is_grad_enabled() and (x.requires_grad or (other is not None and other.requires_grad)))
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def under_autocast(x: Tensor) -> Tensor:
+    """Cast an activation as autocast would for PyTorch's own products."""
+    if torch.is_autocast_enabled("cpu") and x.is_floating_point():
+        return x.to(torch.get_autocast_dtype("cpu"))
+    return x

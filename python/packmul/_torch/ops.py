@@ -1,0 +1,119 @@
+"""The operators `torch.ops.packmul.*` on packed weights, with their gradients.
+
+A weight is two arguments: its storage, and the text of its spec.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from packmul import _core
+from packmul._arrays import as_numpy
+from packmul._tensor import parse_spec
+from packmul._torch.arrays import capsule, floats, from_numpy
+from packmul._torch.library import define, needs_dispatch, under_autocast
+
+
+def as_tensor(array: Any) -> Any:
+    """An argument that may have come as another kind of array than `x` did."""
+    if array is None or isinstance(array, Tensor):
+        return array
+    return from_numpy(np.require(as_numpy(array, "an argument"), requirements="CW"))
+
+
+def linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str) -> Tensor:
+    x = under_autocast(x)
+    if needs_dispatch(x, bias):
+        return _linear_op(x, storage, spec, bias, precision)
+    return _linear(x, storage, spec, bias, precision)
+
+
+def matmul(x: Tensor, storage: Tensor, spec: str, precision: str) -> Tensor:
+    return _matmul_op(under_autocast(x), storage, spec, precision)
+
+
+def embedding(ids: Tensor, storage: Tensor, spec: str, dtype: str | None) -> Tensor:
+    return _embedding_op(ids, storage, spec, dtype)
+
+
+def _linear_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], parse_spec(spec).shape[0]))
+
+
+def _linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str) -> Tensor:
+    out = _linear_result(x, storage, spec)
+    _core.linear(
+        floats(x, "linear: x"),
+        parse_spec(spec),
+        capsule(storage, "linear: the weight"),
+        None if bias is None else floats(bias, "linear: bias"),
+        precision,
+        to_dlpack(out),
+    )
+    return out
+
+
+def _matmul_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], parse_spec(spec).shape[-1]))
+
+
+def _matmul(x: Tensor, storage: Tensor, spec: str, precision: str) -> Tensor:
+    out = _matmul_result(x, storage, spec)
+    weight = capsule(storage, "matmul: the weight")
+    _core.matmul(floats(x, "matmul: x"), parse_spec(spec), weight, precision, to_dlpack(out))
+    return out
+
+
+def _embedding_result(ids: Tensor, storage: Tensor, spec: str, dtype: str | None) -> Tensor:
+    table = parse_spec(spec)
+    return ids.new_empty((*ids.shape, table.shape[-1]), dtype=getattr(torch, dtype or table.dtype))
+
+
+def _embedding(ids: Tensor, storage: Tensor, spec: str, dtype: str | None) -> Tensor:
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        raise TypeError(f"embedding: ids must be integers, not {ids.dtype}")
+    out = _embedding_result(ids, storage, spec, dtype)
+    table = capsule(storage, "embedding: the table")
+    _core.embedding(capsule(ids.long(), "embedding: ids"), parse_spec(spec), table, to_dlpack(out))
+    return out
+
+
+def _remember_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.spec = inputs[2]
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (storage,) = ctx.saved_tensors
+    by_x = _matmul_op(grad, storage, ctx.spec, "exact") if ctx.needs_input_grad[0] else None
+    by_bias = None
+    if ctx.needs_input_grad[3]:
+        by_bias = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
+    return by_x, None, None, by_bias, None
+
+
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (storage,) = ctx.saved_tensors
+    return _linear_op(grad, storage, ctx.spec, None, "exact"), None, None, None
+
+
+_linear_op = define(
+    "linear(Tensor x, Tensor storage, str spec, Tensor? bias, str precision) -> Tensor",
+    _linear,
+    _linear_result,
+    (_remember_weight, _linear_backward),
+)
+_matmul_op = define(
+    "matmul(Tensor x, Tensor storage, str spec, str precision) -> Tensor",
+    _matmul,
+    _matmul_result,
+    (_remember_weight, _matmul_backward),
+)
+_embedding_op = define(
+    "embedding(Tensor ids, Tensor storage, str spec, str? dtype) -> Tensor",
+    _embedding,
+    _embedding_result,
+)

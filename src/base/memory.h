@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+
+namespace packmul::detail {
+
+inline constexpr int64_t kCacheLine = 64;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0 ? 1 : 0); }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+/// Uninitialized bytes on a cache line, for weights and other long-lived arrays. Large blocks come
+/// straight from the system, in huge pages where it has them, and go straight back.
+std::shared_ptr<std::byte> allocate(int64_t bytes);
+
+/// Element `index` of an array of T that may be misaligned.
+template <class T>
+T load(const void* array, int64_t index = 0) {
+  T value;
+  std::memcpy(&value, static_cast<const std::byte*>(array) + index * int64_t{sizeof(T)}, sizeof(T));
+  return value;
+}
+
+template <class T>
+void store(void* array, int64_t index, T value) {
+  std::memcpy(static_cast<std::byte*>(array) + index * int64_t{sizeof(T)}, &value, sizeof(T));
+}
+
+/// `memcpy` that allows the null pointers of empty arrays.
+inline void copy_bytes(void* to, const void* from, int64_t bytes) {
+  if (bytes > 0) std::memcpy(to, from, static_cast<size_t>(bytes));
+}
+
+}  // namespace packmul::detail

@@ -1,0 +1,43 @@
+// Sharing a loop among threads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "base/memory.h"
+
+namespace packmul::detail {
+
+/// Entry points of an OpenMP runtime that the process has already loaded, such as PyTorch's.
+struct OpenMp {
+  void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags) = nullptr;
+  int (*max_threads)() = nullptr;
+};
+
+/// Runs loops on that runtime's threads from now on, so that two pools never spin against each
+/// other. A forked child goes back to our own pool: GNU's runtime hangs there.
+void share_threads(OpenMp runtime);
+
+void run_tasks(int64_t count, void (*task)(const void* context, int64_t index),
+               const void* context);
+
+/// Calls `task(i)` for each i below `count`. Each thread starts on a run of consecutive tasks,
+/// which keeps its reads sequential, and then helps the others. If tasks throw, the exception of
+/// the lowest one is rethrown, whatever the thread count.
+template <class Task>
+void parallel_for(int64_t count, const Task& task) {
+  run_tasks(
+      count, [](const void* context, int64_t i) { (*static_cast<const Task*>(context))(i); },
+      &task);
+}
+
+/// Calls `body(begin, end)` over `count` items of `cost` elements each, in pieces worth a thread.
+template <class Body>
+void parallel_ranges(int64_t count, int64_t cost, const Body& body) {
+  constexpr int64_t kElementsPerTask = 1 << 15;
+  const int64_t step = ceil_div(kElementsPerTask, std::max<int64_t>(cost, 1));
+  parallel_for(ceil_div(count, step),
+               [&](int64_t i) { body(i * step, std::min(count, (i + 1) * step)); });
+}
+
+}  // namespace packmul::detail

@@ -1,0 +1,70 @@
+#include "cpu/decode.h"
+
+#include <algorithm>
+#include <array>
+
+#include "cpu/kernels.h"
+
+namespace packmul::detail::cpu {
+namespace {
+
+// Decodes `count` columns of a panel's row, from `column`, into the slice `to` of `out`.
+void decode_piece(const Packed& weight, Panel panel, int lane, int64_t column, Slice to,
+                  const MutableArrayView& out) {
+  const Geometry& geometry = weight.geometry();
+  const ScaleDecoder read = weight.scale_decoder();
+  const float* table = weight.table();
+  const bool has_offset = weight.format().has_offset();
+  const int64_t start = column / kBlock * kBlock;
+  const int64_t end = column + to.count;
+
+  std::array<uint8_t, kPiece> codes;
+  std::array<float, kPiece> values;
+  weight.read_codes(panel, lane, start, end - start, codes.data());
+  for (int64_t next = column; next < end;) {
+    const Run run = geometry.run(panel, lane, next);
+    const float scale = read(weight.at(geometry.scales_at), run.position, run.group);
+    const float offset = has_offset ? read(weight.at(geometry.offsets_at), run.position, 0) : 0;
+    for (const int64_t stop = std::min(run.end, end); next < stop; ++next) {
+      values[next - column] = decode(table[codes[next - start]], scale, offset, has_offset);
+    }
+  }
+  saturate(out.dtype, values.data(), to.count);
+  if (to.stride == 1) {
+    active_kernels().narrow(values.data(), to.count, out.dtype,
+                            static_cast<std::byte*>(out.data) + to.first * size_of(out.dtype));
+  } else {
+    write_floats(out.data, out.dtype, to, values.data());
+  }
+}
+
+}  // namespace
+
+void dequantize(const Packed& weight, const MutableArrayView& out) {
+  const Geometry& geometry = weight.geometry();
+  for_each_piece(geometry, [&](Panel panel, int lane, int64_t column, int64_t count) {
+    decode_piece(weight, panel, lane, column,
+                 geometry.elements(panel.first_row + lane, column, count), out);
+  });
+}
+
+void embedding(const Packed& weight, std::span<const int64_t> ids, const MutableArrayView& out) {
+  const Geometry& geometry = weight.geometry();
+  const int64_t width = weight.spec().shape[1];
+  const auto decode_from = [&](int64_t row, int64_t column, Slice to) {
+    decode_piece(weight, geometry.panel_of(row), static_cast<int>(row % kLanes), column, to, out);
+  };
+  parallel_ranges(std::ssize(ids), width, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      if (weight.spec().axis == 0) {  // the table is held transposed
+        for (int64_t j = 0; j < width; ++j) decode_from(j, ids[i], {i * width + j, 1});
+      } else {
+        for (int64_t j = 0; j < width; j += kPiece) {
+          decode_from(ids[i], j, {i * width + j, std::min(kPiece, width - j)});
+        }
+      }
+    }
+  });
+}
+
+}  // namespace packmul::detail::cpu

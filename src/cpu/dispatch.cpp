@@ -1,0 +1,48 @@
+// Choosing the instruction set at run time.
+#include <atomic>
+#include <vector>
+
+#include "base/check.h"
+#include "cpu/kernels.h"
+#include "packmul/runtime.h"
+
+namespace packmul {
+namespace detail::cpu {
+namespace {
+
+// Best first.
+const std::vector<const Kernels*>& runnable() {
+  static const auto all = [] {
+    std::vector<const Kernels*> found;
+#ifdef __x86_64__
+    // Every CPU with both of these has F16C too.
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+      found.push_back(&avx2_kernels());
+    }
+#endif
+    found.push_back(&portable_kernels());
+    return found;
+  }();
+  return all;
+}
+
+std::atomic<size_t> chosen{0};
+
+}  // namespace
+
+const Kernels& active_kernels() { return *runnable()[chosen]; }
+
+}  // namespace detail::cpu
+
+std::vector<std::string_view> available_isas() {
+  std::vector<std::string_view> names;
+  for (const auto* kernels : detail::cpu::runnable()) names.push_back(kernels->isa);
+  return names;
+}
+
+void set_isa(std::string_view name) {
+  detail::cpu::chosen =
+      name.empty() ? 0 : detail::choose("set_isa", "instruction set", name, available_isas());
+}
+
+}  // namespace packmul

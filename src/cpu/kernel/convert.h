@@ -1,0 +1,129 @@
+// Getting scales and activations into float32, and results out of it.
+#pragma once
+
+#include "cpu/kernel/decoders.h"
+
+namespace packmul::detail::cpu {
+
+/// Vector number `part` of an array of stored scales or activations.
+template <class Isa, ScaleType Type>
+PACKMUL_INLINE typename Isa::F32 load_floats(const std::byte* array, int64_t part) {
+  using F32 = typename Isa::F32;
+  if constexpr (Type == ScaleType::kFloat16) {
+    return Isa::load_f16(array + part * Isa::kWidth * 2);
+  } else if constexpr (Type == ScaleType::kBFloat16) {
+    return F32(Isa::load_u16(array + part * Isa::kWidth * 2) << 16);
+  } else if constexpr (Type == ScaleType::kE8M0) {
+    // The top fraction bit turns code 0 into 2^-127 and code 255 into NaN.
+    const auto codes = Isa::load_u8(array + part * Isa::kWidth);
+    return F32(codes << 23 | ((((codes + 1) & 254) == 0) & 1 << 22));
+  } else if constexpr (Type == ScaleType::kE4M3) {
+    const auto codes = Isa::load_u8(array + part * Isa::kWidth);
+    const auto magnitude = codes & 127;
+    const auto normal = F32((magnitude << 20) + ((127 - kFloat8.bias()) << 23));
+    const F32 value = magnitude < 8 ? normal * 2 - kFloat8.smallest_normal() : normal;
+    return F32(typename Isa::I32(value) | (codes & 128) << 24 | (magnitude == kE4M3NaN));
+  } else {
+    return load_vector<F32>(array, part);
+  }
+}
+
+template <class Isa, ScaleType Type, int Size>
+void expand_scales_of(const ScaleSource& source, int64_t spans, SpanScales* out) {
+  using F32 = typename Isa::F32;
+  // Far enough to be in the next chunk or the next panel.
+  constexpr int kAhead = 32 * kLanes * Size;
+  const ScaleSource from = source;  // a copy, which the stores below can't alias
+  const F32 shift = splat<Isa>(from.shift);
+  for (int64_t group = 0, count = from.spans_in_first; spans > 0; ++group) {
+    const int64_t at = group * from.width * Size;
+    F32 scale[Isa::kParts];
+    F32 offset[Isa::kParts];
+    __builtin_prefetch(from.scales + at + kAhead);
+    if (from.offsets != nullptr) __builtin_prefetch(from.offsets + at + kAhead);
+    unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+      scale[part] = load_floats<Isa, Type>(from.scales + at, part) * from.unit;
+      offset[part] = from.offsets != nullptr
+                         ? Isa::fma(scale[part], shift, load_floats<Isa, Type>(from.offsets + at, part))
+                         : scale[part] * shift;
+    });
+    count = group + 1 == from.groups ? spans : std::min(count, spans);
+    for (spans -= count; count > 0; --count, ++out) {
+      unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+        store_vector(&out->scale, part, scale[part]);
+        store_vector(&out->offset, part, offset[part]);
+      });
+    }
+    count = from.spans_per_group;
+  }
+}
+
+template <class Isa>
+void expand_scales(const ScaleSource& source, int64_t spans, SpanScales* out) {
+  using enum ScaleType;
+  switch (source.type) {
+    case kFloat16: expand_scales_of<Isa, kFloat16, 2>(source, spans, out); break;
+    case kBFloat16: expand_scales_of<Isa, kBFloat16, 2>(source, spans, out); break;
+    case kE8M0: expand_scales_of<Isa, kE8M0, 1>(source, spans, out); break;
+    case kE4M3: expand_scales_of<Isa, kE4M3, 1>(source, spans, out); break;
+    default: expand_scales_of<Isa, kFloat32, 4>(source, spans, out);
+  }
+}
+
+template <class Isa>
+void widen(const void* from, DType dtype, int64_t count, float* to) {
+  const auto* bytes = static_cast<const std::byte*>(from);
+  const int64_t vectors = count / Isa::kWidth;
+  for (int64_t i = 0; i < vectors; ++i) {
+    store_vector(to, i,
+                 dtype == DType::kFloat32   ? load_floats<Isa, ScaleType::kFloat32>(bytes, i)
+                 : dtype == DType::kFloat16 ? load_floats<Isa, ScaleType::kFloat16>(bytes, i)
+                                            : load_floats<Isa, ScaleType::kBFloat16>(bytes, i));
+  }
+  const int64_t done = vectors * Isa::kWidth;
+  if (done < count) read_floats(from, dtype, {done, count - done}, to + done);
+}
+
+template <class Isa>
+void narrow(const float* from, int64_t count, DType dtype, void* to) {
+  using U32 = typename Isa::U32;
+  const int64_t vectors = count / Isa::kWidth;
+  for (int64_t i = 0; i < vectors; ++i) {
+    const auto values = load_vector<typename Isa::F32>(from, i);
+    void* halves = static_cast<std::byte*>(to) + i * Isa::kWidth * 2;
+    if (dtype == DType::kFloat32) {
+      store_vector(to, i, values);
+    } else if (dtype == DType::kFloat16) {
+      Isa::store_f16(halves, values);
+    } else {
+      const auto bits = U32(values);
+      const U32 rounded = bits + 0x7FFF + (bits >> 16 & 1);
+      const auto nan = (bits & kMagnitudeMask) > kInfinityBits;
+      Isa::store_u16(halves, typename Isa::I32((nan ? bits | 0x400000 : rounded) >> 16));
+    }
+  }
+  const int64_t done = vectors * Isa::kWidth;
+  if (done < count) write_floats(to, dtype, {done, count - done}, from + done);
+}
+
+template <class Isa>
+void transpose(const float* from, int64_t stride, FloatLine* to) {
+  using F32 = typename Isa::F32;
+  unroll<kLanes / 4>([&](auto quarter) PACKMUL_INLINE_LAMBDA {
+    unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+      // Loading does the part of the transposition that would cross 128-bit lanes.
+      F32 v[4];
+      unroll<4>([&](auto i) PACKMUL_INLINE_LAMBDA {
+        v[i] = Isa::load_fours(from + (part * Isa::kWidth + i) * stride + quarter * 4, 4 * stride);
+      });
+      unroll<2>([&](auto) PACKMUL_INLINE_LAMBDA {
+        const F32 zipped[4]{Isa::zip_low(v[0], v[2]), Isa::zip_high(v[0], v[2]),
+                            Isa::zip_low(v[1], v[3]), Isa::zip_high(v[1], v[3])};
+        unroll<4>([&](auto i) PACKMUL_INLINE_LAMBDA { v[i] = zipped[i]; });
+      });
+      unroll<4>([&](auto j) PACKMUL_INLINE_LAMBDA { store_vector(to + quarter * 4 + j, part, v[j]); });
+    });
+  });
+}
+
+}  // namespace packmul::detail::cpu

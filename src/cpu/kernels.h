@@ -1,0 +1,149 @@
+// What an instruction set provides. A kernel fills given memory from given memory, a panel at a
+// time; threads and scratch belong to its caller. The code is in kernel/, written once over a
+// decoder and over the thin layer in isa/.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "format/parts.h"
+#include "tensor/panel.h"
+
+namespace packmul::detail::cpu {
+
+/// One float for each row of a panel.
+struct alignas(kCacheLine) FloatLine {
+  std::array<float, kLanes> lanes;
+};
+
+/// A *span* is the run of inputs over which kernels hold scales constant: 16, 32 or 64 of them.
+/// A kernel's weight is `element * scale + offset`, for whatever element its decoder yields.
+struct SpanScales {
+  FloatLine scale;
+  FloatLine offset;
+};
+
+inline constexpr int kSpanChoices = 3;
+constexpr int span_index(int span) { return span / 32; }
+
+/// A row of `fast` activations is, span by span, this header and then the span's int8 values.
+struct SpanHeader {
+  float scale;
+  float sum;  ///< Of the rounded values, times the scale. Offsets multiply this.
+};
+
+constexpr int64_t rounded_bytes(int64_t inputs, int span) {
+  return inputs / span * (span + int64_t{sizeof(SpanHeader)});
+}
+
+/// A format's table, in the forms that decoders look it up in.
+struct Tables {
+  const float* entries = nullptr;
+  /// For 16 entries: byte b of entry i is `entry_bytes[b][i]`.
+  std::array<std::array<uint8_t, 16>, 4> entry_bytes{};
+  /// For 16 entries: the table as small unsigned integers, which `fast` multiplies by.
+  std::array<uint8_t, 16> levels{};
+};
+
+/// Some inputs of one full-width panel.
+struct Weights {
+  const std::byte* lines;  ///< Packed codes, or the tile that they were expanded to.
+  const SpanScales* scales;
+  const Tables* tables;
+  int span;
+  int64_t depth;  ///< How many inputs. For codes, whole blocks and whole spans.
+};
+
+/// Rows of activations, from the first input that the weights cover.
+struct Rows {
+  const std::byte* data;
+  int64_t stride;  ///< In bytes.
+  int64_t count;
+};
+
+/// Adds each row's products to its line of `sums`, in the order of the inputs. Packed and tile
+/// kernels do the same arithmetic, so which of them ran never shows in a result.
+using Multiply = void(const Weights& weights, Rows x, FloatLine* sums);
+using Expand = void(const Weights& weights, std::byte* tile);
+
+/// The kernels for one way of decoding. Those that multiply packed codes directly are for a few
+/// rows; for more, codes are expanded once into a tile that stays in the first-level cache.
+struct DecoderKernels {
+  Multiply* exact_packed = nullptr;
+  Expand* expand_floats = nullptr;  ///< To a `FloatLine` for each input.
+
+  std::array<Multiply*, kSpanChoices> fast_packed{};
+  std::array<Multiply*, kSpanChoices> fast_tile{};
+  Expand* expand_levels = nullptr;  ///< To a line of bytes for each quad. Null without `fast`.
+  /// What the dot product subtracts from every level, to make it a signed byte.
+  int level_bias = 0;
+};
+
+enum class Decoder : uint8_t {
+  kInteger1,  // and the next seven, to 8 bits
+  kSmallTable = 8,
+  kTable,
+  kE2M3,
+  kE3M2,
+  kE4M3,
+  kE5M2,
+  kLargeTable,
+  kCount,
+};
+
+/// The greatest level of `Decoder::kSmallTable`: enough for E2M1, doubled and made unsigned.
+inline constexpr int kSmallTableTop = 24;
+
+/// Stored scales to be turned into `SpanScales`.
+struct ScaleSource {
+  ScaleType type;
+  const std::byte* scales;   ///< Of the first span's group.
+  const std::byte* offsets;  ///< Null if there are none.
+  int width;                 ///< Scales from one group to the next.
+  int64_t groups;            ///< How many there are; spans beyond take the last.
+  int64_t spans_per_group;
+  int64_t spans_in_first;
+  /// An entry of the table is `(element + shift) * unit`.
+  float unit;
+  float shift;
+};
+
+/// For each row of a panel, how many inputs of a span come before its next group starts.
+struct alignas(kCacheLine) Boundary {
+  std::array<int32_t, kLanes> lanes;
+};
+
+struct Kernels {
+  std::string_view isa;
+  /// Up to this many rows, multiplying packed codes beats expanding them.
+  int most_packed_fast_rows;
+  int most_packed_exact_rows;
+  std::array<DecoderKernels, static_cast<size_t>(Decoder::kCount)> decoders;
+
+  Multiply* multiply_floats;
+  void (*expand_scales)(const ScaleSource& source, int64_t spans, SpanScales* scales);
+
+  /// For groups that end inside a span, after which the next span's scales apply.
+  /// This scales a tile of bare elements; `weights.scales` has one more entry than there are spans.
+  void (*scale_across)(const Weights& weights, const Boundary* boundaries, FloatLine* tile);
+  /// This moves the levels after each block's boundary to `after`, leaving `zero` in their place.
+  void (*split_levels)(int64_t blocks, const Boundary* boundaries, uint8_t zero, std::byte* tile,
+                       std::byte* after);
+
+  /// `to[j].lanes[i] = from[i * stride + j]`, for i and j below 16.
+  void (*transpose)(const float* from, int64_t stride, FloatLine* to);
+  void (*widen)(const void* from, DType dtype, int64_t count, float* to);
+  void (*narrow)(const float* from, int64_t count, DType dtype, void* to);
+  std::array<void (*)(const float* x, int64_t spans, std::byte* rounded), kSpanChoices> round;
+};
+
+/// The best instruction set that this CPU has, unless another was forced.
+const Kernels& active_kernels();
+
+// One for each file in isa/. Call one only on a CPU that has its instructions.
+const Kernels& portable_kernels();
+const Kernels& avx2_kernels();
+
+}  // namespace packmul::detail::cpu

@@ -1,0 +1,124 @@
+#include "cpu/multiply.h"
+
+#include <algorithm>
+
+#include "cpu/panel_reader.h"
+
+namespace packmul::detail::cpu {
+namespace {
+
+class PackedProduct {
+ public:
+  PackedProduct(const KernelPlan& plan, const Activations& x, const Packed& weight)
+      : plan_(plan), x_(x), geometry_(weight.geometry()), reader_(weight, plan) {}
+
+  // A few rows wait on memory, so each panel is read straight through.
+  void packed(const Task& task, Scratch& scratch) const {
+    Multiply* kernel = plan_.precision == Precision::kFast
+                           ? plan_.decoder->fast_packed[span_index(plan_.span)]
+                           : plan_.decoder->exact_packed;
+    for (int64_t tile = 0; tile < task.tiles; ++tile) {
+      for (int64_t input = 0; input < geometry_.columns; input += kFastChunk) {
+        kernel(reader_.read(panel(task, tile), input, kFastChunk, scratch), rows(task, input),
+               task.sums(scratch, tile));
+      }
+    }
+  }
+
+  // Many rows keep one chunk of activations in cache while all the task's panels pass over it.
+  void fast_tiles(const Task& task, Scratch& scratch) const {
+    Multiply* kernel = plan_.decoder->fast_tile[span_index(plan_.span)];
+    auto* levels = reinterpret_cast<std::byte*>(scratch.tile.data());
+    auto* after = reinterpret_cast<std::byte*>(scratch.second_tile.data());
+    const auto zero = static_cast<uint8_t>(plan_.decoding->levels.zero - plan_.decoder->level_bias);
+    for (int64_t input = 0; input < geometry_.columns; input += kFastChunk) {
+      for (int64_t tile = 0; tile < task.tiles; ++tile) {
+        Weights weights = reader_.read(panel(task, tile), input, kFastChunk, scratch);
+        plan_.decoder->expand_levels(weights, levels);
+        weights.lines = levels;
+        if (plan_.ragged) {
+          plan_.kernels->split_levels(weights.depth / kBlock, scratch.boundaries.data(), zero,
+                                      levels, after);
+          kernel(weights, rows(task, input), task.sums(scratch, tile));
+          weights.lines = after;
+          ++weights.scales;
+        }
+        kernel(weights, rows(task, input), task.sums(scratch, tile));
+      }
+    }
+  }
+
+  void float_tiles(const Task& task, Scratch& scratch) const {
+    for (int64_t input = 0; input < geometry_.columns; input += kFloatChunk) {
+      for (int64_t tile = 0; tile < task.tiles; ++tile) {
+        plan_.kernels->multiply_floats(
+            reader_.decode(panel(task, tile), input, kFloatChunk, scratch), rows(task, input),
+            task.sums(scratch, tile));
+      }
+    }
+  }
+
+  // Here the matrix's rows are the inputs, so each decoded panel is turned on its side.
+  void transposed_tiles(const Task& task, Scratch& scratch) const {
+    static_assert(kTaskTiles * kLanes <= kFloatChunk);
+    const int64_t column = task.first_tile * kLanes;
+    const int64_t columns = round_up(task.tiles * kLanes, 64);
+    for (int64_t input = 0; input < geometry_.rows; input += kFloatChunk) {
+      const int64_t depth = std::min<int64_t>(kFloatChunk, geometry_.rows - input);
+      for (int64_t row = 0; row < depth; row += kLanes) {
+        const int64_t index = (input + row) / kLanes;
+        reader_.decode(geometry_.panel(task.segment.matrix, index), column, columns, scratch);
+        for (int64_t tile = 0; tile < task.tiles; ++tile) {
+          plan_.kernels->transpose(scratch.tile[tile * kLanes].lanes.data(), kLanes,
+                                   &scratch.transposed[tile][row]);
+        }
+      }
+      for (int64_t tile = 0; tile < task.tiles; ++tile) {
+        plan_.kernels->multiply_floats(float_tile(scratch.transposed[tile], depth),
+                                       rows(task, input), task.sums(scratch, tile));
+      }
+    }
+  }
+
+ private:
+  Panel panel(const Task& task, int64_t tile) const {
+    return geometry_.panel(task.segment.matrix, task.first_tile + tile);
+  }
+
+  Rows rows(const Task& task, int64_t input) const {
+    return x_.rows(task.segment.first_row, task.segment.rows, input);
+  }
+
+  const KernelPlan& plan_;
+  const Activations& x_;
+  const Geometry& geometry_;
+  PanelReader reader_;
+};
+
+}  // namespace
+
+void multiply(const KernelPlan& plan, const Activations& x, const Packed& weight,
+              std::span<const Segment> segments, const Output& out) {
+  const PackedProduct product(plan, x, weight);
+  const bool across = plan.direction == Direction::kAcrossGroups;
+  const Geometry& geometry = weight.geometry();
+  run_product(*plan.kernels, segments, across ? geometry.rows : geometry.columns,
+              across ? 64 / kLanes : 1, out, [&](const Task& task, Scratch& scratch) {
+                if (plan.direction == Direction::kAcrossGroups) {
+                  product.transposed_tiles(task, scratch);
+                } else if (plan.multiplies_packed(task.segment.rows)) {
+                  product.packed(task, scratch);
+                } else if (plan.precision == Precision::kFast) {
+                  product.fast_tiles(task, scratch);
+                } else {
+                  product.float_tiles(task, scratch);
+                }
+              });
+}
+
+Activations prepare(const KernelPlan& plan, const Matrix& x) {
+  return plan.precision == Precision::kFast ? Activations::rounded(*plan.kernels, x, plan.span)
+                                            : Activations::floats(*plan.kernels, x);
+}
+
+}  // namespace packmul::detail::cpu

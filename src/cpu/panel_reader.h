@@ -1,0 +1,39 @@
+// Presenting any part of any packed weight to the kernels in the one form that they take.
+// Narrow panels, scale types and awkward groups all stop here.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/plan.h"
+#include "cpu/scratch.h"
+#include "tensor/packed.h"
+
+namespace packmul::detail::cpu {
+
+class PanelReader {
+ public:
+  PanelReader(const Packed& packed, const KernelPlan& plan);
+
+  /// Up to `most` columns of a panel, from `column`. Both are multiples of 64.
+  /// For a ragged plan this also fills `scratch.boundaries`.
+  Weights read(Panel panel, int64_t column, int64_t most, Scratch& scratch) const;
+
+  /// The same, for up to `kFloatChunk` columns, decoded into `scratch.tile`.
+  Weights decode(Panel panel, int64_t column, int64_t most, Scratch& scratch) const;
+
+ private:
+  const std::byte* read_codes(Panel panel, int64_t column, int64_t depth, Scratch& scratch) const;
+  ScaleSource stored_scales(Panel panel, int64_t column) const;
+  ScaleSource sample_scales(Panel panel, int64_t column, int64_t spans, Scratch& scratch) const;
+
+  const Packed& packed_;
+  const Geometry& geometry_;
+  const KernelPlan& plan_;
+  Tables tables_;
+  ScaleDecoder decode_scale_;
+  int64_t scale_size_;
+  float unit_;
+  float shift_;
+};
+
+}  // namespace packmul::detail::cpu

@@ -1,0 +1,61 @@
+// Rounding scaled values to a format's elements.
+#pragma once
+
+#include <cstdint>
+
+#include "encode/method.h"
+
+namespace packmul::detail {
+
+/// The lowest and highest integers that codes may stand for.
+struct IntegerRange {
+  float low;
+  float high;
+};
+
+inline IntegerRange full_range(const Format& format) {
+  const auto count = static_cast<float>(1 << format.bits);
+  return format.element == Element::kSigned ? IntegerRange{-count / 2, count / 2 - 1}
+                                            : IntegerRange{0, count - 1};
+}
+
+inline IntegerRange symmetric_range(const Format& format) {
+  const float high = full_range(format).high;
+  return {-high, high};
+}
+
+inline Minifloat minifloat_of(const Format& format) {
+  return {format.exponent_bits, format.bits - 1 - format.exponent_bits};
+}
+
+/// The code of `rint(scaled(value))`, clamped, for each value.
+template <class Scaled>
+void round_to_integers(const Format& format, IntegerRange range, const Group& group, Scaled scaled,
+                       uint8_t* __restrict codes) {
+  const int mask = (1 << format.bits) - 1;
+  const std::span<const float> values = group.values;
+  for (size_t i = 0; i < values.size(); ++i) {
+    codes[i] = static_cast<uint8_t>(round_within(scaled(values[i]), range.low, range.high) & mask);
+  }
+}
+
+/// The code of the table entry nearest to `scaled(value)`, for each value, ties to even.
+/// The table is a minifloat's or a signed integer's, whose lowest entry is then left unused.
+template <class Scaled>
+void round_to_elements(const Format& format, const Group& group, Scaled scaled,
+                       uint8_t* __restrict codes) {
+  if (format.element == Element::kSigned) {
+    const float steps = 1 / format.table[1];
+    round_to_integers(
+        format, symmetric_range(format), group, [=](float w) { return scaled(w) * steps; }, codes);
+    return;
+  }
+  const Minifloat type = minifloat_of(format);
+  const float largest = format.largest;
+  const std::span<const float> values = group.values;
+  for (size_t i = 0; i < values.size(); ++i) {
+    codes[i] = static_cast<uint8_t>(type.encode(scaled(values[i]), largest));
+  }
+}
+
+}  // namespace packmul::detail

@@ -1,0 +1,164 @@
+#include "encode/groups.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "encode/brevitas.h"
+
+namespace packmul::detail {
+namespace {
+
+// One group, with room for its results.
+struct Work {
+  int64_t index;
+  Slice slice;
+  Group group;
+  uint8_t* codes;
+  float* floats;
+};
+
+template <class Visit>
+void for_each_group(const Spec& spec, const ArrayView& w, const Visit& visit) {
+  const Grouping grouping(spec);
+  const int64_t longest = std::min(grouping.size, grouping.length);
+  parallel_ranges(grouping.count(), longest, [&](int64_t begin, int64_t end) {
+    std::vector<float> values(longest);
+    std::vector<float> floats(longest);
+    std::vector<uint8_t> codes(longest);
+    Slice slice;
+    int64_t left_in_line = 0;
+    for (int64_t index = begin; index < end; ++index) {
+      // Finding a group takes divisions, which stepping along a contiguous line avoids.
+      if (left_in_line > 0) {
+        slice = {slice.first + slice.count, std::min(longest, left_in_line)};
+        left_in_line -= slice.count;
+      } else {
+        slice = grouping.elements(index);
+        if (slice.stride == 1) {
+          left_in_line = grouping.length - slice.first % grouping.length - slice.count;
+        }
+      }
+      read_floats(w.data, w.dtype, slice, values.data());
+      const Group group = measure(std::span(values).first(slice.count));
+      visit(Work{index, slice, group, codes.data(), floats.data()});
+    }
+  });
+}
+
+[[noreturn]] void refuse_non_finite(const Spec& spec, const Work& work) {
+  const std::span<const float> values = work.group.values;
+  const auto bad = std::find_if(values.begin(), values.end(), [](float v) { return !std::isfinite(v); });
+  const int64_t element = work.slice.first + (bad - values.begin()) * work.slice.stride;
+  fail("quantize", spec.format->name, " can't hold the ", std::isnan(*bad) ? "NaN" : "Inf",
+       " at index ", unravel(element, spec.shape));
+}
+
+// The scale and offset as they will be read back.
+Scaling narrow(std::string_view op, const Spec& spec, const Work& work, Scaling scaling) {
+  const Scaling stored{round_to(spec.scale_dtype, scaling.scale),
+                       round_to(spec.scale_dtype, scaling.offset)};
+  if (std::isinf(stored.scale) || std::isinf(stored.offset)) {
+    fail(op, "the scale or offset of the group at index ", unravel(work.slice.first, spec.shape),
+         ", whose values run from ", work.group.low, " to ", work.group.high, ", overflows ",
+         spec.scale_type() == ScaleType::kE8M0 ? "E8M0" : name_of(spec.scale_dtype));
+  }
+  return stored;
+}
+
+void store_scale(ScaleType type, void* scales, int64_t index, float scale) {
+  switch (type) {
+    case ScaleType::kFloat16: store(scales, index, to_f16(scale)); break;
+    case ScaleType::kBFloat16: store(scales, index, to_bf16(scale)); break;
+    case ScaleType::kE8M0: store(scales, index, to_e8m0(scale)); break;
+    case ScaleType::kE4M3: store(scales, index, to_e4m3(scale)); break;
+    default: store(scales, index, scale);
+  }
+}
+
+}  // namespace
+
+Group measure(std::span<const float> values) {
+  // Compilers won't reorder a float reduction by themselves.
+  using Four = float __attribute__((vector_size(16)));
+  const auto fold = [](auto value, auto& low, auto& high, auto& poison) {
+    low = value < low ? value : low;
+    high = value > high ? value : high;
+    poison += value * 0;
+  };
+  Four lows = Four{} + kInfinity;
+  Four highs = -lows;
+  Four poisons{};
+  const auto vectors = std::ssize(values) / 4;
+  for (int64_t i = 0; i < vectors; ++i) fold(load<Four>(values.data(), i), lows, highs, poisons);
+
+  const auto least = [](Four v) { return std::min(std::min(v[0], v[1]), std::min(v[2], v[3])); };
+  float low = least(lows);
+  float high = -least(-highs);
+  float poison = (poisons[0] + poisons[1]) + (poisons[2] + poisons[3]);
+  for (const float value : values.subspan(vectors * 4)) fold(value, low, high, poison);
+  return {values, low, high, std::max(std::abs(low), std::abs(high)) + poison};
+}
+
+Parts encode(const Encoding& encoding, const ArrayView& w) {
+  const Spec& spec = encoding.spec;
+  const ScaleType type = spec.scale_type();
+  Parts parts(spec);
+  parts.constants = encoding.constants;
+  for_each_group(spec, w, [&](const Work& work) {
+    const Slice& slice = work.slice;
+    uint8_t* destination = parts.codes.data<uint8_t>() + slice.first;
+    uint8_t* codes = slice.stride == 1 ? destination : work.codes;
+    Scaling scaling{kNaN};
+    if (is_finite(work.group)) {
+      scaling = narrow("quantize", spec, work, encoding.encoder(encoding, work.group, codes));
+    } else if (spec.format->has_nan_scale()) {
+      std::fill_n(codes, slice.count, 0);
+    } else {
+      refuse_non_finite(spec, work);
+    }
+    if (codes != destination) {
+      for (int64_t i = 0; i < slice.count; ++i) destination[i * slice.stride] = codes[i];
+    }
+    store_scale(type, parts.scales.data(), work.index, scaling.scale);
+    if (spec.format->has_offset()) store_scale(type, parts.offsets.data(), work.index, scaling.offset);
+  });
+  return parts;
+}
+
+void simulate(const Encoding& encoding, const ArrayView& x, void* out) {
+  const Format& format = encoding.format();
+  Encoder* encoder = encoding.encoder == encode_brevitas ? simulate_brevitas : encoding.encoder;
+  for_each_group(encoding.spec, x, [&](const Work& work) {
+    if (is_finite(work.group)) {
+      const Scaling stored =
+          narrow("fake_quantize", encoding.spec, work, encoder(encoding, work.group, work.codes));
+      const float scale = stored.scale * encoding.constants.tensor_scale;
+      for (int64_t i = 0; i < work.slice.count; ++i) {
+        work.floats[i] = decode(format.table[work.codes[i]], scale, stored.offset, format.has_offset());
+      }
+      saturate(x.dtype, work.floats, work.slice.count);
+    } else {
+      std::fill_n(work.floats, work.slice.count, kNaN);
+    }
+    write_floats(out, x.dtype, work.slice, work.floats);
+  });
+}
+
+void simulate_backward(const Encoding& encoding, const ArrayView& x, const void* grad, Role role,
+                       void* out) {
+  if (encoding.encoder != encode_brevitas) {
+    copy_bytes(out, grad, element_count(x.shape) * size_of(x.dtype));
+    return;
+  }
+  for_each_group(encoding.spec, x, [&](const Work& work) {
+    if (is_finite(work.group)) {
+      read_floats(grad, x.dtype, work.slice, work.floats);
+      brevitas_backward(encoding, work.group, role, work.codes, work.floats);
+    } else {
+      std::fill_n(work.floats, work.slice.count, kNaN);
+    }
+    write_floats(out, x.dtype, work.slice, work.floats);
+  });
+}
+
+}  // namespace packmul::detail

@@ -1,0 +1,28 @@
+// Running a method over every group of a tensor.
+#pragma once
+
+#include <cmath>
+#include <span>
+
+#include "base/check.h"
+#include "base/threads.h"
+#include "encode/method.h"
+
+namespace packmul::detail {
+
+/// The extremes of some values. If one of them is NaN or Inf, `amax` is NaN.
+Group measure(std::span<const float> values);
+
+inline bool is_finite(const Group& group) { return !std::isnan(group.amax); }
+
+/// Codes and scales for all of `w`, before any double quantization.
+Parts encode(const Encoding& encoding, const ArrayView& w);
+
+/// The values that `x` would decode to. `out` has its type and shape.
+void simulate(const Encoding& encoding, const ArrayView& x, void* out);
+
+/// The gradient of `simulate`. `grad` and `out` have the type and shape of `x`.
+void simulate_backward(const Encoding& encoding, const ArrayView& x, const void* grad, Role role,
+                       void* out);
+
+}  // namespace packmul::detail

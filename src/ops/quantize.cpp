@@ -1,0 +1,48 @@
+#include "packmul/quantize.h"
+
+#include "encode/groups.h"
+#include "tensor/packed.h"
+
+namespace packmul {
+namespace {
+
+detail::Encoding fake_encoding(const ArrayView& x, std::string_view format,
+                               const QuantizeOptions& options) {
+  if (options.double_quant) detail::fail("fake_quantize", "double_quant can't be simulated");
+  return detail::make_encoding("fake_quantize", x, format, options);
+}
+
+void check_like(const ArrayView& x, std::string_view what, DType dtype, const Shape& shape) {
+  if (dtype != x.dtype) {
+    detail::fail<TypeError>("fake_quantize", what, " must be ", x.dtype, " like x, not ", dtype);
+  }
+  detail::check_shape("fake_quantize", what, shape, x.shape);
+}
+
+}  // namespace
+
+QuantizedTensor quantize(const ArrayView& w, std::string_view format,
+                         const QuantizeOptions& options) {
+  const detail::Encoding encoding = detail::make_encoding("quantize", w, format, options);
+  detail::Parts parts = detail::encode(encoding, w);
+  if (options.double_quant) detail::nest_scales(encoding, parts);
+  return detail::pack(parts);
+}
+
+void fake_quantize(const ArrayView& x, std::string_view format, const MutableArrayView& out,
+                   const QuantizeOptions& options) {
+  const detail::Encoding encoding = fake_encoding(x, format, options);
+  check_like(x, "out", out.dtype, out.shape);
+  detail::simulate(encoding, x, out.data);
+}
+
+void fake_quantize_backward(const ArrayView& x, const ArrayView& grad, std::string_view format,
+                            const MutableArrayView& out, const QuantizeOptions& options,
+                            Role role) {
+  const detail::Encoding encoding = fake_encoding(x, format, options);
+  check_like(x, "grad", grad.dtype, grad.shape);
+  check_like(x, "out", out.dtype, out.shape);
+  detail::simulate_backward(encoding, x, grad.data, role, out.data);
+}
+
+}  // namespace packmul
