@@ -27,6 +27,7 @@ class Role(enum.Enum):
     LINEAR = "linear layer"
     EMBEDDING = "embedding"
     HEAD = "output head"
+    EXPERTS = "stack of experts"
 
 
 @dataclass(frozen=True)
@@ -81,17 +82,32 @@ class Recipe:
         for pattern in self.overrides:
             if matches(pattern, modules):
                 return self._override(pattern)
-        if any(matches(pattern, modules) for pattern in _ROUTERS):
+        if is_router(modules):
             return "a router"
         if inputs < _NARROWEST_ROW:
             return f"rows of {inputs} are too short to gain"
-        if role is Role.LINEAR:
+        if role in (Role.LINEAR, Role.EXPERTS):
             return self.linear
-        return self.embedding or f"an {role.value}, and those were to stay in float"
+        return self.embedding or f"no format is set for the {role.value}"
+
+    def skips(self, modules: Sequence[str]) -> bool:
+        return any(matches(pattern, modules) for pattern in self.skip)
 
     def check_patterns(self, modules: Sequence[str]) -> None:
         check_patterns("skip", self.skip, modules)
         check_patterns("overrides", self.overrides, modules)
+
+    def to_config(self) -> dict[str, Any]:
+        """As the arguments of `PackmulConfig`."""
+        return {
+            "format": self.linear.format,
+            "group_size": self.linear.group_size,
+            "method": self.linear.method,
+            "double_quant": self.linear.double_quant,
+            "embedding_format": self.embedding and self.embedding.format,
+            "skip": list(self.skip),
+            "overrides": dict(self.overrides),
+        }
 
     def _override(self, pattern: str) -> Choice:
         given = self.overrides[pattern]
@@ -107,6 +123,10 @@ def relative_to(base: Choice, settings: Mapping[str, Any]) -> Choice:
     format = _core.find_format(settings.get("format", base.format))
     same_family = format.methods == _core.find_format(base.format).methods
     return replace(base if same_family else Choice(format.name), **settings)
+
+
+def is_router(modules: Sequence[str]) -> bool:
+    return any(matches(pattern, modules) for pattern in _ROUTERS)
 
 
 def matches(pattern: str, modules: Iterable[str]) -> bool:

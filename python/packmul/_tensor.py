@@ -136,6 +136,11 @@ def _stored(tensor: Array, what: str) -> NDArray[Any]:
     return to_core(values.view(np.uint8) if "float8" in values.dtype.name else values, what)
 
 
+def portable_tensors(key: str, tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """Tensors of our layout, under their names for the parameter `key`."""
+    return {key + name.removeprefix("weight"): tensor for name, tensor in tensors.items()}
+
+
 def check_quantized(q: object, op: str) -> None:
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"{op}: the weight must be a QuantizedTensor, not {type(q).__name__}")

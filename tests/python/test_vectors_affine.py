@@ -67,7 +67,9 @@ def test_torchao_degenerate_groups_stay_finite(case, t):
     theirs = packmul.from_tensors("torchao", {n: t[n] for n in TORCHAO_NAMES}, "affine4", 32)
     assert_same_bits(packmul.dequantize(theirs, np.float32), t["dequantized"])
     ours = packmul.quantize(t["input"], "affine4", 32, method="torchao")
-    assert_same_bits(packmul.dequantize(ours)[:3], t["input"][:3])
+    constant = slice(3 * 32)
+    assert_same_bits(packmul.dequantize(ours).ravel()[constant], t["input"].ravel()[constant])
     assert np.isfinite(packmul.dequantize(ours, np.float32)).all()
     for name, tensor in ours.to_tensors("torchao").items():
-        assert_same_bits(tensor[4:], t[name][4:], name)
+        groups = t["weight_scales"].size
+        assert_same_bits(tensor.reshape(groups, -1)[4:], t[name].reshape(groups, -1)[4:], name)

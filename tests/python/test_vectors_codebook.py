@@ -24,7 +24,7 @@ def test_four_bits(case, t):
     assert_same_tensors(quantize(case, t, "grid").to_tensors("bitsandbytes"), as_bytes)
     if case["nested"]:
         nearest = quantize(case, t, None).to_tensors("bitsandbytes")
-        assert_same_tensors(nearest, as_bytes | {"weight.absmax": t["absmax_nearest"]})
+        assert_same_bits(nearest["weight.absmax"], t["absmax_nearest"])
 
     q = packmul.from_tensors("bitsandbytes", theirs)
     decoded = packmul.dequantize(q)

@@ -45,7 +45,13 @@ def test_mlx(case, t):
     options = {"tensor_scale": 1} if format == "nvfp4" and "global_scale" not in t else {}
     theirs = {name: t[name] for name in ("weight", "scales", "global_scale") if name in t}
     ours = packmul.quantize(t["input"], format, method="mlx", **options)
-    assert_same_tensors(ours.to_tensors("mlx"), theirs)
+    expected = theirs
+    if format == "nvfp4" and (huge := np.abs(t["input"].astype(np.float32)) > 1e20).any():
+        # MLX turns these into zeros. They must saturate.
+        assert np.all(packmul.dequantize(ours)[huge] == np.sign(t["input"][huge]) * 6 * 448)
+        mended = np.where(huge.any(-1, keepdims=True), ours.to_tensors("mlx")["weight"], t["weight"])
+        expected = theirs | {"weight": mended}
+    assert_same_tensors(ours.to_tensors("mlx"), expected)
     q = packmul.from_tensors("mlx", theirs, format, dtype=t["input"].dtype)
     assert_same_bits(packmul.dequantize(q), t["dequantized"])
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from packmul._tensor import QuantizedTensor, check_quantized, from_tensors
+from packmul._tensor import QuantizedTensor, check_quantized, from_tensors, portable_tensors
 from packmul._torch.ops import as_tensor
 
 
@@ -45,15 +48,25 @@ class PackedParameter(torch.nn.Parameter):
         return f"Packed parameter: {self.quantized()!r}"
 
 
-def portable_tensors(key: str, q: QuantizedTensor) -> dict[str, Any]:
-    """The entries of a state dict for the packed parameter named `key`."""
-    return {key + name.removeprefix("weight"): tensor for name, tensor in q.to_tensors().items()}
+_leaving_out = contextvars.ContextVar("leaving_out", default=False)
+
+
+@contextlib.contextmanager
+def without_packed() -> Iterator[None]:
+    """Within this, state dicts leave packed parameters out instead of copying them."""
+    token = _leaving_out.set(True)
+    try:
+        yield
+    finally:
+        _leaving_out.reset(token)
 
 
 class PackedModule(torch.nn.Module):
     """A module whose state dict holds its packed parameters in the portable layout."""
 
     precision: str | None = None
+    # The float module that this one stands in for, without its weight.
+    _replaced: tuple[torch.nn.Module, ...] = ()
 
     def _precision(self) -> str:
         return self.precision or ("exact" if self.training else "fast")
@@ -64,7 +77,9 @@ class PackedModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, parameter in self._packed_parameters().items():
-            destination.update(portable_tensors(prefix + name, parameter.quantized()))
+            del destination[prefix + name]
+            if not _leaving_out.get():
+                destination |= portable_tensors(prefix + name, parameter.quantized().to_tensors())
 
     def _load_from_state_dict(
         self,

@@ -1,0 +1,131 @@
+"""The arguments of every command, and what happens when one fails."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import packmul
+from packmul import _extras
+from packmul._cli import inspect, rewrite
+from packmul._cli.text import printable
+from packmul._files.targets import TARGETS
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)}; see --help\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive whole number, not '{text}'")
+    return int(text)
+
+
+def _override(text: str) -> tuple[str, str]:
+    pattern, _, format = text.rpartition("=")
+    if not pattern or not format:
+        raise argparse.ArgumentTypeError(f"must be PATTERN=FORMAT, not '{text}'")
+    return pattern, format
+
+
+def _generate(arguments: argparse.Namespace) -> None:
+    _extras.load("packmul._cli.generate", needs="transformers", purpose="generate").run(arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="packmul", description=packmul.__doc__)
+    parser.add_argument("--version", action="version", version=f"packmul {packmul.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(run=run)
+        sub.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+        sub.add_argument("--threads", type=_positive, metavar="N", help="default: every core")
+        return sub
+
+    def writing(name: str, run: object, summary: str) -> argparse.ArgumentParser:
+        sub = command(name, run, summary)
+        sub.add_argument("out", metavar="OUT", help="the folder to write")
+        sub.add_argument("--format", help="default: affine4, or nf4 for the bitsandbytes layout")
+        sub.add_argument("--group-size", type=int, metavar="N", help="-1 for whole rows")
+        sub.add_argument("--method", help="whose rounding rule to follow")
+        sub.add_argument("--double-quant", action="store_true", help="8-bit scales for nf4 and fp4")
+        sub.add_argument("--overwrite", action="store_true", help="replace a model that is in OUT")
+        return sub
+
+    sub = writing("quantize", rewrite.quantize, "Quantize a float model.")
+    packing = [layout for layout in TARGETS if layout != "float"]
+    sub.add_argument("--layout", type=str.lower, choices=packing, default="packmul")
+    sub.add_argument("--scale-rule", metavar="RULE", help="for MX formats: floor, ceil, even, rceil")
+    sub.add_argument(
+        "--embedding-format",
+        metavar="FORMAT",
+        help="for embeddings and the output head, or 'float'; default: affine8, or the layout's",
+    )
+    sub.add_argument(
+        "--skip",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help="leave the modules that match this glob in float",
+    )
+    sub.add_argument(
+        "--override",
+        action="append",
+        type=_override,
+        default=[],
+        metavar="PATTERN=FORMAT",
+        help="give the modules that match this glob another format",
+    )
+
+    sub = writing("convert", rewrite.convert, "Move a quantized model to another layout.")
+    sub.add_argument("--layout", type=str.lower, choices=list(TARGETS), required=True)
+    sub.add_argument(
+        "--requantize",
+        action="store_true",
+        help="round again, to --format, the weights that the layout can't hold as they are",
+    )
+
+    sub = command("generate", _generate, "Generate text.")
+    sub.add_argument("--prompt", required=True, metavar="TEXT")
+    sub.add_argument("--format", help="for a float model, quantized as it loads; default: affine4")
+    sub.add_argument("--precision", choices=["fast", "exact"])
+    sub.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
+    sub.add_argument("--temperature", type=float, default=0, help="default: 0, the likeliest token")
+    sub.add_argument("--seed", type=int, help="for sampling")
+    sub.add_argument("--raw", action="store_true", help="do not apply the chat template")
+
+    sub = command("inspect", inspect.run, "List a model's tensors, formats and sizes.")
+    sub.add_argument("--json", action="store_true")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    # As an exception, a polite kill also removes a half-written output.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        if arguments.threads:
+            packmul.set_num_threads(arguments.threads)
+        arguments.run(arguments)
+    except BrokenPipeError:  # such as `| head`
+        sys.stdout = None
+        return 1
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        message = " ".join(str(error).split()) or type(error).__name__
+        print(f"packmul: {printable(message)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("packmul: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0

@@ -1,0 +1,1 @@
+"""Checkpoint files, read and written one tensor at a time, without PyTorch."""

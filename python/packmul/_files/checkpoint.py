@@ -1,0 +1,93 @@
+"""A checkpoint of any dialect, as a list of weights under the names that Transformers uses."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packmul._arrays import FLOAT_NAMES
+from packmul._files import experts, folder
+from packmul._files.architecture import Architecture
+from packmul._files.dialects import Entry, find_entries, quantization_of
+from packmul._files.store import Store
+from packmul._files.weight import Weight
+from packmul._tensor import QuantizedTensor, from_tensors
+
+
+class Checkpoint:
+    """Opening one reads only headers. Each weight is read when it is loaded."""
+
+    def __init__(
+        self, config: Mapping[str, Any], files: Iterable[Path], settings: Mapping[str, Any] | None
+    ) -> None:
+        self.config = config
+        self.settings = settings
+        self.dialect: str = settings["quant_method"] if settings else "float"
+        self.architecture = Architecture(config)
+        self.store = Store(files)
+
+        entries = find_entries(self.store, settings)
+        claimed = {key for entry in entries for key in entry.keys.values()}
+        weights = [self._packed(entry) for entry in entries]
+        weights += [self._float(name) for name in self.store.tensors if name not in claimed]
+        if self.dialect == "mlx" and self.architecture.model_type == "gpt2":
+            weights = [self._from_mlx_gpt2(weight) for weight in weights]
+        self.weights = sorted(experts.fuse(weights), key=lambda weight: _in_order(weight.name))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stored.nbytes for stored in self.store.tensors.values())
+
+    def stored_bytes(self, weight: Weight) -> int:
+        return sum(self.store.tensors[key].nbytes for key in weight.keys)
+
+    def _float(self, name: str) -> Weight:
+        stored = self.store.tensors[name]
+        if self.settings and name.endswith(".weight") and stored.dtype.kind in "iu":
+            raise ValueError(f"{stored.path}: {name} is packed, but its scales are missing")
+        return Weight(name, (name,), functools.partial(self.store.read, name), stored.shape, stored.dtype)
+
+    def _packed(self, entry: Entry) -> Weight:
+        def load() -> QuantizedTensor:
+            tensors = {local: self.store.read(key) for local, key in entry.keys.items()}
+            options = dict(entry.options)
+            if entry.layout in ("mlx", "metal", "gpt_oss"):  # which record no type of their own
+                options["dtype"] = self._float_type(tensors)
+            try:
+                return from_tensors(entry.layout, tensors, **options)
+            except (ValueError, TypeError) as error:
+                path = self.store.tensors[next(iter(entry.keys.values()))].path
+                raise ValueError(f"{path}: {entry.name}: {error}") from None
+
+        return Weight(entry.name, tuple(entry.keys.values()), load)
+
+    def _float_type(self, tensors: Mapping[str, NDArray[Any]]) -> str | None:
+        declared = self.config.get("dtype") or self.config.get("torch_dtype")
+        if declared in FLOAT_NAMES:
+            return str(declared)
+        coded = "scales" in tensors and tensors["scales"].dtype == np.uint8
+        return "bfloat16" if coded else None
+
+    def _from_mlx_gpt2(self, weight: Weight) -> Weight:
+        """mlx-lm gives GPT-2 another prefix, and turns its Conv1D layers into linear ones."""
+        weight = replace(weight, name="transformer." + weight.name.removeprefix("model."))
+        if weight.packed or not self.architecture.is_transposed(weight.name):
+            return weight
+        read = weight.load
+        return replace(weight, load=lambda: read().T, shape=weight.shape[::-1], rearranged=True)
+
+
+def open_checkpoint(model: str | os.PathLike[str]) -> tuple[Path, Checkpoint]:
+    path = folder.resolve(model)
+    config = folder.read_json(path / "config.json")
+    return path, Checkpoint(config, folder.weight_files(path), quantization_of(config))
+
+
+def _in_order(name: str) -> list[tuple[int, str]]:
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in name.split(".")]

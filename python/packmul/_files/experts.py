@@ -1,0 +1,94 @@
+"""Experts as files hold them, one by one or in MLX's stacks, and as models do: fused and 3-D."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from packmul._files.weight import Weight
+from packmul._tensor import QuantizedTensor, from_tensors
+
+_SINGLE = re.compile(r"(.*)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
+_MLX_STACK = re.compile(r"(.*)\.switch_mlp\.()(gate_proj|up_proj|down_proj)\.weight")
+_MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+def fuse(weights: Sequence[Weight]) -> Iterator[Weight]:
+    """The same weights, with each block's experts as `gate_up_proj` and `down_proj`."""
+    blocks: dict[str, dict[str, dict[str, Weight]]] = defaultdict(lambda: defaultdict(dict))
+    for weight in weights:
+        if found := _SINGLE.fullmatch(weight.name) or _MLX_STACK.fullmatch(weight.name):
+            block, index, projection = found.groups()
+            blocks[block][_MIXTRAL.get(projection, projection)][index] = weight
+        else:
+            yield weight
+    for block, projections in blocks.items():
+        gated = "gate_proj" in projections
+        first = ("gate_up_proj", ["gate_proj", "up_proj"]) if gated else ("up_proj", ["up_proj"])
+        count = max(map(len, projections.values()))
+        for name, sources in (first, ("down_proj", ["down_proj"])):
+            indices = [""] if "" in projections[sources[0]] else map(str, range(count))
+            try:
+                pieces = [projections[source][index] for index in indices for source in sources]
+            except KeyError:
+                raise ValueError(f"{block}: some experts' part of {name} is missing") from None
+            yield _fused(f"{block}.experts.{name}", pieces, len(sources))
+
+
+def _fused(name: str, pieces: Sequence[Weight], per_expert: int) -> Weight:
+    """`pieces` go expert by expert, gate before up, unless each is already a stack."""
+    keys = tuple(key for piece in pieces for key in piece.keys)
+    first = pieces[0]
+    if any((piece.shape, piece.dtype) != (first.shape, first.dtype) for piece in pieces):
+        raise ValueError(f"{name}: the experts' tensors differ in shape or type")
+    stacked = ".switch_mlp." in first.name
+
+    def join(arrays: Any) -> Any:
+        """Takes one piece at a time, so that only the result is ever held whole."""
+        joined = None
+        for i, array in enumerate(arrays):
+            if joined is None:
+                count = len(array) if stacked else len(pieces) // per_expert
+                joined = np.empty((count, per_expert, *array.shape[-2:]), array.dtype)
+            if array.shape[-2:] != joined.shape[2:]:
+                raise ValueError(f"{name}: the experts' tensors differ in shape")
+            joined[slice(None) if stacked else i // per_expert, i % per_expert] = array
+        assert joined is not None
+        return joined.reshape(len(joined), -1, joined.shape[-1])
+
+    def load_packed() -> QuantizedTensor:
+        parts = [piece.load() for piece in pieces]
+        if len(parts) == 1 and stacked:
+            return parts[0]  # type: ignore[no-any-return]
+        kind = (parts[0].format, parts[0].group_size)
+        try:
+            tensors = [part.to_tensors("mlx") for part in parts]
+        except ValueError:
+            tensors = []
+        alike = all((part.format, part.group_size) == kind for part in parts)
+        if not (tensors and alike) or any("global_scale" in each for each in tensors):
+            raise ValueError(
+                f"{name}: separately packed experts can be fused only if they share one of MLX's "
+                f"formats and have no tensor scale; the first is {parts[0]!r}"
+            )
+        fused = {key: join(each[key] for each in tensors) for key in tensors[0]}
+        return from_tensors("mlx", fused, *kind, dtype=parts[0].dtype)
+
+    if first.packed:
+        return Weight(name, keys, load_packed)
+    if len(first.shape) != 2 + stacked:
+        raise ValueError(f"{first.name} has shape {first.shape}, which is not an expert's")
+    count = first.shape[0] if stacked else len(pieces) // per_expert
+    shape = (count, per_expert * first.shape[-2], first.shape[-1])
+    return Weight(
+        name, keys, lambda: join(piece.load() for piece in pieces), shape, first.dtype, True
+    )
+
+
+def mlx_stacks(name: str) -> list[str]:
+    """The modules that MLX cuts a fused weight into, along its outputs."""
+    block, _, projection = name.rpartition(".experts.")
+    parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
+    return [f"{block}.switch_mlp.{part}" for part in parts]

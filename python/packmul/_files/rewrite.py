@@ -1,0 +1,209 @@
+"""Quantizing and converting checkpoints, file to file."""
+
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from packmul._arrays import FLOAT_NAMES
+from packmul._files import folder
+from packmul._files.architecture import module_of
+from packmul._files.checkpoint import Checkpoint
+from packmul._files.store import ShardWriter, all_or_nothing
+from packmul._files.targets import Target, Tensors
+from packmul._files.weight import Weight
+from packmul._functions import dequantize
+from packmul._recipe import Choice, Recipe, Role
+from packmul._tensor import QuantizedTensor
+
+_SMALL_ROLES = (Role.EMBEDDING, Role.HEAD)
+
+
+@dataclass
+class Report:
+    bytes_before: int
+    bytes_after: int = 0
+    packed: int = 0
+    floats: dict[str, str] = field(default_factory=dict)  # the reason for each
+    requantized: dict[str, str] = field(default_factory=dict)
+    dropped: dict[str, str] = field(default_factory=dict)
+
+
+class Rewrite:
+    """One pass over a checkpoint, holding one weight and one shard at a time."""
+
+    def __init__(self, source: Path, checkpoint: Checkpoint, target: Target) -> None:
+        self._source, self._checkpoint, self._target = source, checkpoint, target
+        self._architecture = checkpoint.architecture
+        self._report = Report(checkpoint.nbytes)
+        self._float_linears: list[str] = []
+        self._dtype: str | None = None
+        self._tied = self._find_tie()
+        for weight in checkpoint.weights:
+            if self._architecture.is_stale_mask(weight.name):
+                self._report.dropped[weight.name] = "an attention mask that the model rebuilds"
+        self._weights = [w for w in checkpoint.weights if w.name not in self._report.dropped]
+
+    def quantize(self, out: Path, recipe: Recipe) -> Report:
+        if self._checkpoint.settings:
+            raise ValueError(
+                f"{self._source} is already quantized ({self._checkpoint.dialect}); "
+                "`packmul convert` changes its layout"
+            )
+        self._check_holds(recipe.linear)
+        recipe.check_patterns([name for weight in self._weights for name in self._names(weight)])
+        return self._write(out, lambda weight: self._quantized(weight, recipe), recipe.to_config())
+
+    def convert(self, out: Path, fallback: Choice | None) -> Report:
+        """`fallback` is for requantizing the weights that the target can't hold as they are."""
+        settings = self._checkpoint.settings
+        if not settings:
+            raise ValueError(f"{self._source} is not quantized; `packmul quantize` does that")
+        if fallback:
+            self._check_holds(fallback)
+        recorded = settings if self._checkpoint.dialect == "packmul" else {"format": None}
+        return self._write(out, lambda weight: self._converted(weight, fallback), recorded)
+
+    def _write(
+        self, out: Path, rewritten: Callable[[Weight], Tensors], recorded: Mapping[str, Any]
+    ) -> Report:
+        # Where a layout has one setting for all, the projections must be the ones to set it.
+        weights = sorted(self._weights, key=lambda weight: self._role_by_name(weight) in _SMALL_ROLES)
+        sizes = [self._checkpoint.stored_bytes(weight) for weight in weights]
+        # In a log, the bar is drawn only every few seconds.
+        pace: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}
+        bar = tqdm(total=sum(sizes), unit="B", unit_scale=True, leave=False, **pace)
+        with all_or_nothing(out) as new, bar:
+            writer = ShardWriter(new, self._target.framework)
+            for weight, size in zip(weights, sizes, strict=True):
+                writer.add(rewritten(weight))
+                bar.update(size)
+            writer.finish()
+            folder.write_json(new / "config.json", self._config(recorded))
+            for name in folder.side_files(self._source):
+                (new / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(self._source / name, new / name)
+        self._report.bytes_after = writer.nbytes
+        return self._report
+
+    def _quantized(self, weight: Weight, recipe: Recipe) -> Tensors:
+        array = weight.load()
+        role = self._architecture.role(weight.name, weight.shape, packed=False)
+        if role is None or array.dtype.name not in FLOAT_NAMES:
+            return self._as_float(weight, array, _why_not_a_layer(array))
+        matrix = self._oriented(weight, array)
+        choice = self._target.refusal(weight.name, role) or recipe.choose(
+            self._names(weight), role, matrix.shape[-1]
+        )
+        if isinstance(choice, str):
+            return self._as_float(weight, array, choice)
+        self._check_holds(choice, weight.name)
+        q = choice.apply(weight.name, matrix)
+        try:
+            return self._as_packed(weight, q)
+        except ValueError as error:  # for its shape: the layouts' own tools leave those in float
+            return self._as_float(weight, array, str(error))
+
+    def _converted(self, weight: Weight, fallback: Choice | None) -> Tensors:
+        q = weight.load()
+        if not weight.packed:
+            return self._as_float(weight, q, None)
+        role = self._architecture.role(weight.name, q.shape, packed=True)
+        reason = self._target.refusal(weight.name, role)
+        if reason is None:
+            try:
+                return self._as_packed(weight, q)
+            except ValueError as error:
+                reason = str(error)
+            if fallback is None and role not in _SMALL_ROLES:
+                raise ValueError(f"{weight.name}: {reason}; --requantize rounds it again")
+        values = dequantize(q)
+        if fallback and role not in _SMALL_ROLES and not self._target.refusal(weight.name, role):
+            again = fallback.apply(weight.name, values)
+            try:
+                tensors = self._as_packed(weight, again)
+                self._report.requantized[weight.name] = reason
+                return tensors
+            except ValueError as error:
+                reason = str(error)
+        return self._as_float(weight, self._oriented(weight, values), reason)
+
+    def _as_packed(self, weight: Weight, q: QuantizedTensor) -> Tensors:
+        tensors = self._target.packed(weight.name, q)
+        self._report.packed += 1
+        self._dtype = self._dtype or str(q.dtype)
+        return tensors
+
+    def _as_float(self, weight: Weight, array: NDArray[Any], reason: str | None) -> Tensors:
+        if array.dtype.name in FLOAT_NAMES and np.isnan(array).any():
+            index = np.argwhere(np.isnan(array))[0].tolist()
+            raise ValueError(f"{weight.name}: there is a NaN at index {index}")
+        if reason is not None:
+            self._report.floats[weight.name] = reason
+        if self._architecture.role(weight.name, array.shape, False) in (Role.LINEAR, Role.HEAD):
+            self._float_linears.append(module_of(weight.name))
+        return self._target.floats(weight.name, array)
+
+    def _config(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        if not self._report.packed and self._target.layout != "float":
+            reasons = "; ".join(dict.fromkeys(self._report.floats.values()))
+            raise ValueError(f"none of the weights of {self._source} would be packed: {reasons}")
+        config = _without_quantization(self._checkpoint.config)
+        if self._dtype and not (config.get("dtype") or config.get("torch_dtype")):
+            config["dtype"] = self._dtype  # or Transformers would guess it from some scales
+        float_linears = self._float_linears + ["lm_head"] * (self._tied is not None)
+        return config | self._target.config(recorded, float_linears)
+
+    def _check_holds(self, choice: Choice, name: str | None = None) -> None:
+        """Refuse a format that the target can't hold in any shape."""
+        whole_groups = np.ones((1, 32 * min(abs(choice.group_size or 128), 4096)), np.float32)
+        try:
+            self._target.export(choice.apply("", whole_groups))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}" if name else str(error)) from None
+
+    def _oriented(self, weight: Weight, array: NDArray[Any]) -> NDArray[Any]:
+        """Between a weight's float form and [..., out, in], in either direction."""
+        return array.swapaxes(-1, -2) if self._architecture.is_transposed(weight.name) else array
+
+    def _role_by_name(self, weight: Weight) -> Role | None:
+        return self._architecture.role(weight.name, (0, 0), weight.packed)
+
+    def _names(self, weight: Weight) -> list[str]:
+        names = self._architecture.module_names(weight.name)
+        return [*names, "lm_head"] if weight is self._tied else names
+
+    def _find_tie(self) -> Weight | None:
+        """The embedding that also serves as the head, if one does."""
+        weights = self._checkpoint.weights
+        head = next((w for w in weights if self._role_by_name(w) is Role.HEAD), None)
+        table = next((w for w in weights if self._architecture.is_token_embedding(w.name)), None)
+        if head is None or table is None:
+            return table
+        comparable = self._architecture.says_tied and not (head.packed or table.packed)
+        if comparable and np.array_equal(head.load(), table.load()):
+            self._report.dropped[head.name] = f"tied to {table.name}"
+            return table
+        return None
+
+
+def _why_not_a_layer(array: NDArray[Any]) -> str:
+    if array.dtype.name not in FLOAT_NAMES:
+        return f"its type is {array.dtype}"
+    if array.ndim < 2:
+        return "a vector, such as a norm or a bias"
+    return "not the weight of a linear layer, an embedding or experts"
+
+
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantization(value) if key == "text_config" and value else value
+        for key, value in config.items()
+        if key not in ("quantization", "quantization_config")
+    }

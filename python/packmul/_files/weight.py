@@ -1,0 +1,21 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One parameter of a model, which may be stored as several tensors."""
+
+    name: str
+    keys: tuple[str, ...]  # of the stored tensors
+    load: Callable[[], Any]  # gives a QuantizedTensor if it is packed, and otherwise an array
+    shape: tuple[int, ...] = ()  # these two are unknown until a packed weight is loaded
+    dtype: np.dtype[Any] | None = None
+    rearranged: bool = False  # from the stored floats, by fusing or transposing
+
+    @property
+    def packed(self) -> bool:
+        return self.dtype is None

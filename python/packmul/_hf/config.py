@@ -1,0 +1,77 @@
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from packmul import _core
+from packmul._files.dialects import check_version
+from packmul._recipe import (
+    DEFAULT_EMBEDDING_FORMAT,
+    DEFAULT_FORMAT,
+    Choice,
+    Recipe,
+    as_patterns,
+    check_precision,
+)
+
+
+class PackmulConfig(QuantizationConfigMixin):
+    """How Transformers' `from_pretrained` should quantize a model: its `quantization_config`.
+
+    Args:
+        format, group_size, method, double_quant: As for `quantize`, for linear layers and experts.
+        embedding_format: For embeddings and the output head. None leaves them in float.
+        skip: Globs over whole module names, for modules to leave in float.
+        overrides: Globs to a format, or to a dict of `quantize`'s arguments. The first match wins.
+            A pattern here or in `skip` that matches nothing is an error.
+        precision: "exact" or "fast". By default, exact in training mode and fast in eval mode.
+        dequantize: Give an ordinary float model that holds the quantized values.
+    """
+
+    def __init__(
+        self,
+        format: str = DEFAULT_FORMAT,
+        group_size: int | None = None,
+        method: str | None = None,
+        double_quant: bool = False,
+        *,
+        embedding_format: str | None = DEFAULT_EMBEDDING_FORMAT,
+        skip: Iterable[str] | None = None,
+        overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
+        precision: str | None = None,
+        dequantize: bool = False,
+    ) -> None:
+        self.quant_method = "packmul"  # type: ignore[assignment]
+        self.format_version = _core.LAYOUT_VERSION
+        self.format: str | None = _core.find_format(format).name  # None: quantized elsewhere
+        self.group_size = group_size
+        self.method = method
+        self.double_quant = double_quant
+        self.embedding_format = embedding_format
+        self.skip = as_patterns(skip)
+        self.overrides = dict(overrides or {})
+        self.precision = check_precision(precision)
+        self.dequantize = dequantize
+        # Another tool's settings, while its checkpoint is being loaded.
+        self._foreign: dict[str, Any] | None = None
+        self._recipe()
+
+    def _recipe(self) -> Recipe:
+        linear = Choice(self.format or DEFAULT_FORMAT, self.group_size, self.method, self.double_quant)
+        embedding = Choice(self.embedding_format) if self.embedding_format else None
+        return Recipe(linear, embedding, self.skip, self.overrides)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {k: v for k, v in super().to_dict().items() if k not in ("dequantize", "_foreign")}
+
+    @classmethod
+    def from_dict(  # type: ignore[override]
+        cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Any:
+        # What was recorded only describes the tensors, so it is kept without being judged.
+        check_version(config_dict.get("format_version", _core.LAYOUT_VERSION))
+        config = cls()
+        vars(config).update(config_dict, format_version=_core.LAYOUT_VERSION)
+        check_precision(config.precision)
+        unused = config.update(**kwargs)
+        return (config, unused) if return_unused_kwargs else config

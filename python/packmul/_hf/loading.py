@@ -1,0 +1,104 @@
+import copy
+import os
+from typing import Any
+
+import transformers
+
+from packmul import _core
+from packmul._files.dialects import quantization_of
+from packmul._hf import quantizer as _registered  # noqa: F401
+from packmul._hf.config import PackmulConfig
+from packmul._recipe import DEFAULT_FORMAT, check_precision
+
+__all__ = ["PackmulConfig", "from_pretrained"]
+
+_RECIPE_KEYWORDS = ("group_size", "method", "double_quant", "embedding_format", "skip", "overrides")
+_FINDING_KEYWORDS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"),
+    *("token", "trust_remote_code"),
+)
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    precision: str | None = None,
+    dequantize: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Load a Transformers model with packed weights.
+
+    A float checkpoint is quantized while it loads, by default to affine4. One that packmul, MLX,
+    Transformers' Metal quantizer or bitsandbytes has quantized is opened as it is.
+
+    Args:
+        precision: "exact" or "fast". By default, exact in training mode and fast in eval mode.
+        dequantize: Give an ordinary float model that holds the quantized values.
+        kwargs: Those of `PackmulConfig` go there, and the others to Transformers.
+    """
+    recipe = {key: kwargs.pop(key) for key in _RECIPE_KEYWORDS if key in kwargs}
+    if format is not None:
+        recipe["format"] = _core.find_format(format).name
+    given = kwargs.pop("quantization_config", None)
+    if given is not None and (recipe or not isinstance(given, PackmulConfig)):
+        raise ValueError("quantization_config must be a PackmulConfig, and come without its keywords")
+    check_precision(precision)
+    config = _load_config(name_or_folder, kwargs)
+    stored = quantization_of(config.to_dict())
+
+    if stored is None:
+        settings = dict(vars(given or PackmulConfig(**recipe)))
+    elif given is not None or any(stored.get(key) != value for key, value in recipe.items()):
+        raise ValueError(
+            f"{name_or_folder} is already quantized ({stored['quant_method']}), so it takes no "
+            "format; `packmul convert --requantize` changes one"
+        )
+    elif stored["quant_method"] == "packmul":
+        settings = stored
+    else:
+        settings = {"quant_method": "packmul", "format": None, "_foreign": stored}
+    settings["precision"] = precision or settings.get("precision")
+    settings["dequantize"] = dequantize or settings.get("dequantize", False)
+
+    if stored is None:
+        kwargs["quantization_config"] = PackmulConfig.from_dict(settings)
+    else:
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization", None)
+            vars(part).pop("quantization_config", None)
+        config.quantization_config = settings
+        if (stored["quant_method"], config.model_type) == ("mlx", "gpt2"):
+            kwargs.setdefault("key_mapping", {r"^model\.": "transformer."})
+
+    wants_info = kwargs.pop("output_loading_info", False)
+    model, info = _model_class(config).from_pretrained(
+        name_or_folder, config=config, output_loading_info=True, **kwargs
+    )
+    if stored is not None and info["missing_keys"]:
+        missing = sorted(info["missing_keys"])
+        raise ValueError(f"{name_or_folder} lacks {len(missing)} weights, such as {missing[0]}")
+    return (model, info) if wants_info else model
+
+
+def _load_config(name_or_folder: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
+    """Takes the keywords that override the config's attributes out of `kwargs`."""
+    finding = {key: kwargs[key] for key in _FINDING_KEYWORDS if key in kwargs}
+    finding.setdefault("trust_remote_code", False)
+    config = kwargs.pop("config", name_or_folder)
+    if isinstance(config, transformers.PreTrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        config = transformers.AutoConfig.from_pretrained(config, **finding)
+    for key in list(kwargs):
+        if key not in ("dtype", "torch_dtype") and hasattr(config, key):
+            setattr(config, key, kwargs.pop(key))
+    return config
+
+
+def _model_class(config: Any) -> Any:
+    """The class that the checkpoint was saved from."""
+    names = config.architectures or ()
+    is_builtin = type(config).__module__.startswith("transformers.")
+    found = getattr(transformers, names[0], None) if names and is_builtin else None
+    return found or transformers.AutoModelForCausalLM

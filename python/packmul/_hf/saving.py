@@ -1,0 +1,41 @@
+"""The state dict that `save_pretrained` writes."""
+
+import contextlib
+import tempfile
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from packmul._files.store import SHARD_BYTES
+from packmul._tensor import portable_tensors
+from packmul._torch.parameter import PackedParameter, without_packed
+
+
+def portable_state_dict(model: torch.nn.Module) -> dict[str, Any]:
+    """Like `model.state_dict()`, with tied packed weights once, and little of it in memory.
+
+    Transformers wants every tensor before it writes any, so beyond a shard's worth the portable
+    codes wait in a temporary file.
+    """
+    with without_packed():
+        state = model.state_dict()
+    held = 0
+    spilled: dict[str, slice] = {}
+    with contextlib.ExitStack() as stack:
+        file: IO[bytes] | None = None
+        for key, parameter in model.named_parameters():
+            if not isinstance(parameter, PackedParameter):
+                continue
+            state |= portable_tensors(key, parameter.quantized().to_tensors())
+            held += state[key].nbytes
+            if held > SHARD_BYTES:
+                file = file or stack.enter_context(tempfile.TemporaryFile())
+                start = file.tell()
+                spilled[key] = slice(start, start + file.write(state[key].numpy()))
+                state[key] = None
+        if file is not None:
+            file.flush()
+            mapped = np.memmap(file, np.uint8, mode="c")
+            state |= {key: torch.from_numpy(mapped[where]) for key, where in spilled.items()}
+    return state
