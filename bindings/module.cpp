@@ -1,5 +1,4 @@
-// packmul._core. Python holds a quantized tensor as two things, a `Spec` and an array of bytes,
-// so that PyTorch can treat the bytes as an ordinary tensor. Results go into the caller's arrays.
+// packmul._core. Results go into arrays that the caller has made.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -14,31 +13,13 @@
 #include "base/check.h"
 #include "layout/spec_record.h"
 #include "packmul/packmul.h"
-#include "tensor/packed.h"
+#include "spec.h"
 
 namespace packmul::bindings {
 namespace {
 
 using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-struct Spec {
-  std::shared_ptr<const detail::Geometry> geometry;
-
-  const detail::Spec& fields() const { return geometry->spec; }
-};
-
-// Valid for as long as `bytes` is.
-QuantizedTensor borrow(const Spec& spec, const Input& bytes) {
-  const auto* data = static_cast<const std::byte*>(bytes.data());
-  if (static_cast<int64_t>(bytes.nbytes()) != spec.geometry->nbytes ||
-      reinterpret_cast<uintptr_t>(data) % alignof(float) != 0) {
-    detail::fail("packmul", "a packed weight of shape ", spec.fields().shape, " is ",
-                 spec.geometry->nbytes, " aligned bytes, but its storage has ", bytes.nbytes());
-  }
-  const std::shared_ptr<const std::byte> unowned(std::shared_ptr<void>(), data);
-  return QuantizedTensor(std::make_shared<const detail::Packed>(spec.geometry, unowned));
-}
 
 std::pair<std::string, NumPy> hand_over(const QuantizedTensor& q) {
   const Array text = detail::spec_record(q.packed().spec()).finish();
@@ -213,6 +194,35 @@ void bind_operations(nb::module_& m) {
       "spec"_a, "storage"_a, "rows"_a, "precision"_a, "op"_a);
 }
 
+void bind_grouped(nb::module_& m) {
+  m.def(
+      "gmm",
+      [](const Input& lhs, const Spec* spec, const Input& rhs, const Input& group_sizes,
+         bool transpose_rhs, int64_t group_offset, const std::optional<Input>& existing_out,
+         const std::string& lhs_format, const std::string& rhs_format, std::string_view precision,
+         const Output& out) {
+        const GmmOptions options{transpose_rhs, group_offset, view_of(existing_out),
+                                 lhs_format,    rhs_format,   precision_named("gmm", precision)};
+        if (spec != nullptr) {
+          gmm(view_of(lhs), borrow(*spec, rhs), view_of(group_sizes), view_of(out), options);
+        } else {
+          gmm(view_of(lhs), view_of(rhs), view_of(group_sizes), view_of(out), options);
+        }
+      },
+      "lhs"_a, "spec"_a.none(), "rhs"_a, "group_sizes"_a, "transpose_rhs"_a, "group_offset"_a,
+      "existing_out"_a.none(), "lhs_format"_a, "rhs_format"_a, "precision"_a, "out"_a.noconvert(),
+      Unlocked());
+  m.def(
+      "tgmm",
+      [](const Input& lhs, const Input& rhs, const Input& group_sizes, bool transpose_lhs,
+         int64_t group_offset, const std::optional<Input>& existing_out, const Output& out) {
+        tgmm(view_of(lhs), view_of(rhs), view_of(group_sizes), view_of(out),
+             {transpose_lhs, group_offset, view_of(existing_out)});
+      },
+      "lhs"_a, "rhs"_a, "group_sizes"_a, "transpose_lhs"_a, "group_offset"_a,
+      "existing_out"_a.none(), "out"_a.noconvert(), Unlocked());
+}
+
 void bind_runtime(nb::module_& m) {
   m.def("set_num_threads", &set_num_threads, "count"_a);
   m.def("get_num_threads", &get_num_threads);
@@ -249,5 +259,6 @@ NB_MODULE(_core, m) {
   bind_quantizing(m);
   bind_layouts(m);
   bind_operations(m);
+  bind_grouped(m);
   bind_runtime(m);
 }

@@ -41,6 +41,7 @@ struct Plan {
   std::string note;                         ///< Why, where that is slower than asked for.
 };
 
+/// For a 3-D tensor, `kLinear` means `gmm` with `transpose_rhs`, and `rows` those of one group.
 Plan plan(const QuantizedTensor& q, int64_t rows, Precision precision = Precision::kExact,
           Product product = Product::kLinear);
 

@@ -4,6 +4,7 @@
 #include "packmul/array.h"
 #include "packmul/error.h"
 #include "packmul/format.h"
+#include "packmul/grouped.h"
 #include "packmul/layout.h"
 #include "packmul/ops.h"
 #include "packmul/quantize.h"

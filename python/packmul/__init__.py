@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from packmul import _extras
 from packmul._functions import dequantize, embedding, fake_quantize, linear, matmul, quantize
+from packmul._grouped import gmm, tgmm
 from packmul._runtime import (
     Plan,
     available_isas,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from packmul import nn as nn
     from packmul._hf.config import PackmulConfig as PackmulConfig
     from packmul._hf.loading import from_pretrained as from_pretrained
+    from packmul._peft import merge_and_requantize as merge_and_requantize
 
 # The names that need PyTorch are left out, so that `import *` works without it.
 __all__ = [
@@ -32,12 +34,14 @@ __all__ = [
     "formats",
     "from_tensors",
     "get_num_threads",
+    "gmm",
     "linear",
     "matmul",
     "plan",
     "quantize",
     "set_isa",
     "set_num_threads",
+    "tgmm",
 ]
 
 
@@ -49,7 +53,10 @@ def __getattr__(name: str) -> Any:
     if name in ("PackmulConfig", "from_pretrained"):
         module = _extras.load("packmul._hf.loading", needs="transformers", purpose=f"packmul.{name}")
         return getattr(module, name)
+    if name == "merge_and_requantize":
+        return getattr(_extras.load("packmul._peft", needs="peft", purpose=f"packmul.{name}"), name)
     raise AttributeError(f"module 'packmul' has no attribute {name!r}")
 
 
 _extras.import_after("transformers.quantizers.auto", "packmul._hf.quantizer")
+_extras.import_after("peft.tuners.lora.model", "packmul._peft")

@@ -81,6 +81,28 @@ def linear(
 ) -> None: ...
 def matmul(x: _Array, spec: Spec, storage: _Array, precision: str, out: _Array) -> None: ...
 def embedding(ids: _Array, spec: Spec, storage: _Array, out: _Array) -> None: ...
+def gmm(
+    lhs: _Array,
+    spec: Spec | None,
+    rhs: _Array,
+    group_sizes: _Array,
+    transpose_rhs: bool,
+    group_offset: int,
+    existing_out: _Array | None,
+    lhs_format: str,
+    rhs_format: str,
+    precision: str,
+    out: _Array,
+) -> None: ...
+def tgmm(
+    lhs: _Array,
+    rhs: _Array,
+    group_sizes: _Array,
+    transpose_lhs: bool,
+    group_offset: int,
+    existing_out: _Array | None,
+    out: _Array,
+) -> None: ...
 def plan(
     spec: Spec, storage: _Array, rows: int, precision: str, op: str
 ) -> tuple[str, str, str, str]: ...

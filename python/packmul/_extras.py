@@ -8,13 +8,13 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_PACKAGES = {"torch": ["torch"], "transformers": ["torch", "transformers"]}
+_PACKAGES = {"torch": ["torch"], "transformers": ["torch", "transformers"], "peft": ["peft"]}
 
 
 def load(module: str, *, needs: str, purpose: str) -> ModuleType:
     """Import one of our modules, or name the extra that it lacks."""
     for package in _PACKAGES[needs]:
-        if importlib.util.find_spec(package) is None:
+        if sys.modules.get(package) is None and importlib.util.find_spec(package) is None:
             raise ImportError(f"{purpose} needs {package}: pip install 'packmul[{needs}]'")
     return importlib.import_module(module)
 

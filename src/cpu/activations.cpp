@@ -55,4 +55,53 @@ Activations Activations::rounded(const Kernels& kernels, const Matrix& x, int sp
   return result;
 }
 
+Activations Activations::transposed(const Kernels& kernels, const Matrix& x) {
+  Activations result(x.columns, x.rows, 0);
+  // Strips of `x` are wide enough to read well from memory.
+  const int64_t strips = ceil_div(x.columns, kFloatChunk);
+  parallel_ranges(strips * result.padded_ / kLanes, kLanes * kFloatChunk, [&](int64_t begin, int64_t end) {
+    alignas(kCacheLine) std::array<float, kLanes * kFloatChunk> staged{};
+    std::array<FloatLine, kLanes> turned;
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t row = i % (result.padded_ / kLanes) * kLanes;
+      const int64_t column = i / (result.padded_ / kLanes) * kFloatChunk;
+      const int64_t count = std::min<int64_t>(kFloatChunk, x.columns - column);
+      for (int64_t r = 0; r < kLanes; ++r) {
+        if (row + r < x.rows) {
+          widen_padded(kernels, x, row + r, column, count, &staged[r * kFloatChunk]);
+        } else {
+          std::fill_n(&staged[r * kFloatChunk], count, 0.0F);
+        }
+      }
+      for (int64_t c = 0; c < count; ++c) {
+        if (c % kLanes == 0) kernels.transpose(&staged[c], kFloatChunk, turned.data());
+        store(&result.data_[(column + c) * result.stride_], row / kLanes, turned[c % kLanes]);
+      }
+    }
+  });
+  return result;
+}
+
+Activations Activations::from_codes(const Parts& x, int span) {
+  const int64_t columns = x.spec.shape[1];
+  Activations result(x.spec.shape[0], columns, span);
+  const int sign = 1 << (x.spec.format->bits - 1);
+  parallel_ranges(x.spec.shape[0], columns, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      std::byte* to = &result.data_[row * result.stride_];
+      for (int64_t first = 0; first < result.padded_; first += span, to += rounded_bytes(span, span)) {
+        const uint8_t* __restrict codes = x.codes.data<uint8_t>() + row * columns + first;
+        auto* __restrict values = reinterpret_cast<int8_t*>(to + sizeof(SpanHeader));
+        const int64_t real = std::clamp<int64_t>(columns - first, 0, span);
+        int sum = 0;
+        for (int64_t i = 0; i < real; ++i) sum += values[i] = static_cast<int8_t>((codes[i] ^ sign) - sign);
+        std::fill(values + real, values + span, 0);
+        const float scale = x.scales.data<float>()[row];
+        store(to, 0, SpanHeader{scale, scale * static_cast<float>(sum)});
+      }
+    }
+  });
+  return result;
+}
+
 }  // namespace packmul::detail::cpu

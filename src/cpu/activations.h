@@ -22,6 +22,10 @@ class Activations {
  public:
   static Activations floats(const Kernels& kernels, const Matrix& x);
   static Activations rounded(const Kernels& kernels, const Matrix& x, int span);
+  /// The columns of `x` as rows of floats.
+  static Activations transposed(const Kernels& kernels, const Matrix& x);
+  /// Rows that are already signed integers, with one scale each.
+  static Activations from_codes(const Parts& x, int span);
 
   /// `count` rows from `first`, starting at `input`, which begins a span.
   Rows rows(int64_t first, int64_t count, int64_t input) const {

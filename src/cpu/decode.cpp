@@ -38,6 +38,13 @@ void decode_piece(const Packed& weight, Panel panel, int lane, int64_t column, S
   }
 }
 
+// For a tensor that is held as one matrix.
+void decode_row(const Packed& weight, int64_t row, int64_t column, Slice to,
+                const MutableArrayView& out) {
+  decode_piece(weight, weight.geometry().panel(0, row / kLanes), static_cast<int>(row % kLanes),
+               column, to, out);
+}
+
 }  // namespace
 
 void dequantize(const Packed& weight, const MutableArrayView& out) {
@@ -48,19 +55,20 @@ void dequantize(const Packed& weight, const MutableArrayView& out) {
   });
 }
 
+void decode_across(const Packed& weight, int64_t index, int64_t first, int64_t count, float* to) {
+  const MutableArrayView out{to, DType::kFloat32, {}};
+  for (int64_t i = 0; i < count; ++i) decode_row(weight, first + i, index, {i, 1}, out);
+}
+
 void embedding(const Packed& weight, std::span<const int64_t> ids, const MutableArrayView& out) {
-  const Geometry& geometry = weight.geometry();
   const int64_t width = weight.spec().shape[1];
-  const auto decode_from = [&](int64_t row, int64_t column, Slice to) {
-    decode_piece(weight, geometry.panel_of(row), static_cast<int>(row % kLanes), column, to, out);
-  };
   parallel_ranges(std::ssize(ids), width, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       if (weight.spec().axis == 0) {  // the table is held transposed
-        for (int64_t j = 0; j < width; ++j) decode_from(j, ids[i], {i * width + j, 1});
+        for (int64_t j = 0; j < width; ++j) decode_row(weight, j, ids[i], {i * width + j, 1}, out);
       } else {
         for (int64_t j = 0; j < width; j += kPiece) {
-          decode_from(ids[i], j, {i * width + j, std::min(kPiece, width - j)});
+          decode_row(weight, ids[i], j, {i * width + j, std::min(kPiece, width - j)}, out);
         }
       }
     }

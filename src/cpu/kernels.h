@@ -41,6 +41,8 @@ constexpr int64_t rounded_bytes(int64_t inputs, int span) {
 /// A format's table, in the forms that decoders look it up in.
 struct Tables {
   const float* entries = nullptr;
+  /// For integers: the held code that stands for zero.
+  int zero = 0;
   /// For 16 entries: byte b of entry i is `entry_bytes[b][i]`.
   std::array<std::array<uint8_t, 16>, 4> entry_bytes{};
   /// For 16 entries: the table as small unsigned integers, which `fast` multiplies by.

@@ -49,9 +49,8 @@ Decoding table_decoding(const Format& format) {
 
 Decoding make_decoding(const Format& format) {
   if (format.element == Element::kUnsigned || format.element == Element::kSigned) {
-    const Decoding::Line line{format.table[1],
-                              format.element == Element::kSigned ? 1 << (format.bits - 1) : 0};
-    return {static_cast<Decoder>(format.bits - 1), {}, line, line};
+    const int zero = format.element == Element::kSigned ? 1 << (format.bits - 1) : 0;
+    return {static_cast<Decoder>(format.bits - 1), {.zero = zero}, {format.table[1], 0}, {format.table[1], zero}};
   }
   if (format.bits == 4) return table_decoding(format);
   constexpr std::array kByExponentBits{Decoder::kE2M3, Decoder::kE3M2, Decoder::kE4M3,

@@ -111,7 +111,7 @@ Parts encode(const Encoding& encoding, const ArrayView& w) {
     Scaling scaling{kNaN};
     if (is_finite(work.group)) {
       scaling = narrow("quantize", spec, work, encoding.encoder(encoding, work.group, codes));
-    } else if (spec.format->has_nan_scale()) {
+    } else if (encoding.allows_nan) {
       std::fill_n(codes, slice.count, 0);
     } else {
       refuse_non_finite(spec, work);

@@ -55,6 +55,8 @@ struct Encoding {
   Encoder* encoder = nullptr;
   ScaleRule scale_rule = ScaleRule::kFloor;
   bool grid_rounding = false;
+  /// Whether a group with NaN or Inf gets a NaN scale, rather than being an error.
+  bool allows_nan = false;
   Constants constants;
   const Codebook* codebook = nullptr;
 

@@ -100,6 +100,7 @@ Encoding make_encoding(std::string_view op, const ArrayView& w, std::string_view
       .spec = make_spec(op, format, w.shape, w.dtype, options.group_size, options.axis),
       .encoder = method.encoder,
       .scale_rule = find_scale_rule(op, method, format, options.scale_rule),
+      .allows_nan = format.has_nan_scale(),
       .constants = {}};
 
   if (format.family == Family::kCodebook) {

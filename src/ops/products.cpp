@@ -2,6 +2,7 @@
 
 #include "base/check.h"
 #include "cpu/multiply.h"
+#include "ops/planning.h"
 #include "packmul/ops.h"
 
 namespace packmul {
@@ -21,10 +22,7 @@ cpu::KernelPlan plan_for(Product product, const QuantizedTensor& q, Precision pr
   if (q.shape().size() != 2) {
     fail(name_of(product), "the weight must have 2 axes, not shape ", q.shape());
   }
-  const bool along = q.axis().value_or(1) == summed_axis(product);
-  return cpu::choose_plan(cpu::active_kernels(), q.packed().geometry(),
-                          along ? cpu::Direction::kAlongGroups : cpu::Direction::kAcrossGroups,
-                          precision);
+  return detail::plan_for(q, summed_axis(product), precision);
 }
 
 void run(Product product, const ArrayView& x, const QuantizedTensor& q, const MutableArrayView& out,
@@ -68,7 +66,12 @@ void matmul(const ArrayView& x, const QuantizedTensor& q, const MutableArrayView
 
 Plan plan(const QuantizedTensor& q, int64_t rows, Precision precision, Product product) {
   if (rows < 0) fail("plan", "rows must not be negative, but is ", rows);
-  return cpu::describe(plan_for(product, q, precision), rows);
+  if (q.shape().size() != 3) return cpu::describe(plan_for(product, q, precision), rows);
+  if (q.axis() == 0) {
+    return {std::string(cpu::active_kernels().isa), "float_tile", Precision::kExact,
+            "groups that run across matrices are decoded an element at a time"};
+  }
+  return cpu::describe(detail::plan_for(q, 1 + summed_axis(product), precision), rows);
 }
 
 }  // namespace packmul

@@ -34,8 +34,6 @@ struct Geometry {
     return {matrix * rows + row, static_cast<int>(std::min<int64_t>(kLanes, rows - row))};
   }
 
-  Panel panel_of(int64_t row) const { return panel(row / rows, row % rows / kLanes); }
-
   /// The byte offset of one block of a panel.
   int64_t block_offset(Panel panel, int64_t block) const {
     return codes_at + (panel.first_row * blocks + block * panel.width) * spec.format->bits * kQuad;

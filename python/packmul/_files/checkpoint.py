@@ -54,8 +54,11 @@ class Checkpoint:
         return Weight(name, (name,), functools.partial(self.store.read, name), stored.shape, stored.dtype)
 
     def _packed(self, entry: Entry) -> Weight:
-        def load() -> QuantizedTensor:
-            tensors = {local: self.store.read(key) for local, key in entry.keys.items()}
+        def load(part: slice | None = None) -> QuantizedTensor:
+            if part is None:
+                tensors = {local: self.store.read(key) for local, key in entry.keys.items()}
+            else:
+                tensors = experts.read_some(self.store, entry, part)
             options = dict(entry.options)
             if entry.layout in ("mlx", "metal", "gpt_oss"):  # which record no type of their own
                 options["dtype"] = self._float_type(tensors)

@@ -1,12 +1,17 @@
 """Experts as files hold them, one by one or in MLX's stacks, and as models do: fused and 3-D."""
 
+import json
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from packmul import _core
+from packmul._files.dialects import Entry
+from packmul._files.store import Store
 from packmul._files.weight import Weight
 from packmul._tensor import QuantizedTensor, from_tensors
 
@@ -45,12 +50,18 @@ def _fused(name: str, pieces: Sequence[Weight], per_expert: int) -> Weight:
         raise ValueError(f"{name}: the experts' tensors differ in shape or type")
     stacked = ".switch_mlp." in first.name
 
-    def join(arrays: Any) -> Any:
+    def chosen(part: slice | None) -> Iterator[Any]:
+        if stacked or part is None:
+            return (piece.load(part) for piece in pieces)
+        return (piece.load() for piece in pieces[part.start * per_expert : part.stop * per_expert])
+
+    def join(arrays: Iterable[Any], part: slice | None) -> Any:
         """Takes one piece at a time, so that only the result is ever held whole."""
         joined = None
         for i, array in enumerate(arrays):
             if joined is None:
-                count = len(array) if stacked else len(pieces) // per_expert
+                singles = part.stop - part.start if part else len(pieces) // per_expert
+                count = len(array) if stacked else singles
                 joined = np.empty((count, per_expert, *array.shape[-2:]), array.dtype)
             if array.shape[-2:] != joined.shape[2:]:
                 raise ValueError(f"{name}: the experts' tensors differ in shape")
@@ -58,22 +69,22 @@ def _fused(name: str, pieces: Sequence[Weight], per_expert: int) -> Weight:
         assert joined is not None
         return joined.reshape(len(joined), -1, joined.shape[-1])
 
-    def load_packed() -> QuantizedTensor:
-        parts = [piece.load() for piece in pieces]
+    def load_packed(part: slice | None = None) -> QuantizedTensor:
+        parts = list(chosen(part))
         if len(parts) == 1 and stacked:
             return parts[0]  # type: ignore[no-any-return]
         kind = (parts[0].format, parts[0].group_size)
         try:
-            tensors = [part.to_tensors("mlx") for part in parts]
+            tensors = [q.to_tensors("mlx") for q in parts]
         except ValueError:
             tensors = []
-        alike = all((part.format, part.group_size) == kind for part in parts)
+        alike = all((q.format, q.group_size) == kind for q in parts)
         if not (tensors and alike) or any("global_scale" in each for each in tensors):
             raise ValueError(
                 f"{name}: separately packed experts can be fused only if they share one of MLX's "
                 f"formats and have no tensor scale; the first is {parts[0]!r}"
             )
-        fused = {key: join(each[key] for each in tensors) for key in tensors[0]}
+        fused = {key: join((each[key] for each in tensors), part) for key in tensors[0]}
         return from_tensors("mlx", fused, *kind, dtype=parts[0].dtype)
 
     if first.packed:
@@ -83,8 +94,36 @@ def _fused(name: str, pieces: Sequence[Weight], per_expert: int) -> Weight:
     count = first.shape[0] if stacked else len(pieces) // per_expert
     shape = (count, per_expert * first.shape[-2], first.shape[-1])
     return Weight(
-        name, keys, lambda: join(piece.load() for piece in pieces), shape, first.dtype, True
+        name, keys, lambda part=None: join(chosen(part), part), shape, first.dtype, True
     )
+
+
+def read_some(store: Store, entry: Entry, part: slice) -> dict[str, Any]:
+    """The tensors of some experts of a packed stack, reading no others."""
+    if entry.layout != "packmul":  # the others have the experts on every tensor's first axis
+        return {local: store.read(key, part) for local, key in entry.keys.items()}
+
+    text = store.read(entry.keys["weight.spec"]).tobytes().decode(errors="replace")
+    spec, record = _core.Spec(text), json.loads(text)
+    elements = math.prod(spec.shape[1:])
+    groups = elements / spec.group_size
+    if spec.axis is not None:
+        groups = math.prod(store.tensors[entry.keys["weight.scales"]].shape[1:])
+    scale_rows = groups if spec.axis is None else 1
+    per_expert = {
+        "weight": elements * _core.find_format(spec.format).bits / 8,
+        "weight.scales": scale_rows,
+        "weight.offsets": scale_rows,
+        "weight.nested_scales": groups / record.get("nested_group_size", 1),
+    }
+    if spec.axis == 0 or any(length % 1 for length in per_expert.values()):
+        raise ValueError(f"{entry.name}: its experts share bytes or scales, so they can't be split")
+    tensors = {}
+    for local, key in entry.keys.items():
+        length = int(per_expert.get(local, 0))
+        tensors[local] = store.read(key, slice(part.start * length, part.stop * length) if length else None)
+    record["shape"][0] = part.stop - part.start
+    return tensors | {"weight.spec": np.frombuffer(json.dumps(record).encode(), np.uint8)}
 
 
 def mlx_stacks(name: str) -> list[str]:

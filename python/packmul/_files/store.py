@@ -47,10 +47,11 @@ class Store:
                     dtype = _dtype(header.get_dtype(), f"{path}: {name}")
                     self.tensors[name] = Stored(path, tuple(header.get_shape()), dtype)
 
-    def read(self, name: str) -> NDArray[Any]:
+    def read(self, name: str, part: slice | None = None) -> NDArray[Any]:
+        """A tensor, or a slice of its first axis."""
         # The file is mapped anew each time, so that the pages of earlier tensors are let go.
         with _opened(self.tensors[name].path) as file:
-            tensor: NDArray[Any] = file.get_tensor(name)
+            tensor: NDArray[Any] = file.get_tensor(name) if part is None else file.get_slice(name)[part]
             return tensor
 
 

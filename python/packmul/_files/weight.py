@@ -11,7 +11,9 @@ class Weight:
 
     name: str
     keys: tuple[str, ...]  # of the stored tensors
-    load: Callable[[], Any]  # gives a QuantizedTensor if it is packed, and otherwise an array
+    # Gives a QuantizedTensor if it is packed, and otherwise an array. Given a slice of a stack of
+    # experts, it reads only those.
+    load: Callable[..., Any]
     shape: tuple[int, ...] = ()  # these two are unknown until a packed weight is loaded
     dtype: np.dtype[Any] | None = None
     rearranged: bool = False  # from the stored floats, by fusing or transposing

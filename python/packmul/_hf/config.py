@@ -1,3 +1,4 @@
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -62,7 +63,8 @@ class PackmulConfig(QuantizationConfigMixin):
         return Recipe(linear, embedding, self.skip, self.overrides)
 
     def to_dict(self) -> dict[str, Any]:
-        return {k: v for k, v in super().to_dict().items() if k not in ("dequantize", "_foreign")}
+        saved = {k: v for k, v in vars(self).items() if k != "dequantize" and k[0] != "_"}
+        return copy.deepcopy(saved)
 
     @classmethod
     def from_dict(  # type: ignore[override]

@@ -8,7 +8,8 @@ from packmul import _core
 from packmul._files.dialects import quantization_of
 from packmul._hf import quantizer as _registered  # noqa: F401
 from packmul._hf.config import PackmulConfig
-from packmul._recipe import DEFAULT_FORMAT, check_precision
+from packmul._hf.weights import spread_experts
+from packmul._recipe import check_precision
 
 __all__ = ["PackmulConfig", "from_pretrained"]
 
@@ -25,6 +26,7 @@ def from_pretrained(
     *,
     precision: str | None = None,
     dequantize: bool = False,
+    expert_parallel: Any = False,
     **kwargs: Any,
 ) -> Any:
     """Load a Transformers model with packed weights.
@@ -35,6 +37,8 @@ def from_pretrained(
     Args:
         precision: "exact" or "fast". By default, exact in training mode and fast in eval mode.
         dequantize: Give an ordinary float model that holds the quantized values.
+        expert_parallel: True, or a process group, to load only this process's share of each
+            layer's experts. All the processes must then run the model together.
         kwargs: Those of `PackmulConfig` go there, and the others to Transformers.
     """
     recipe = {key: kwargs.pop(key) for key in _RECIPE_KEYWORDS if key in kwargs}
@@ -72,9 +76,10 @@ def from_pretrained(
             kwargs.setdefault("key_mapping", {r"^model\.": "transformer."})
 
     wants_info = kwargs.pop("output_loading_info", False)
-    model, info = _model_class(config).from_pretrained(
-        name_or_folder, config=config, output_loading_info=True, **kwargs
-    )
+    with spread_experts(expert_parallel):
+        model, info = _model_class(config).from_pretrained(
+            name_or_folder, config=config, output_loading_info=True, **kwargs
+        )
     if stored is not None and info["missing_keys"]:
         missing = sorted(info["missing_keys"])
         raise ValueError(f"{name_or_folder} lacks {len(missing)} weights, such as {missing[0]}")

@@ -9,6 +9,7 @@ import torch
 
 from packmul._files.store import SHARD_BYTES
 from packmul._tensor import portable_tensors
+from packmul._torch.experts import Experts
 from packmul._torch.parameter import PackedParameter, without_packed
 
 
@@ -18,6 +19,8 @@ def portable_state_dict(model: torch.nn.Module) -> dict[str, Any]:
     Transformers wants every tensor before it writes any, so beyond a shard's worth the portable
     codes wait in a temporary file.
     """
+    if any(isinstance(module, Experts) and module.share for module in model.modules()):
+        raise ValueError("this process holds only some of the experts, so it can't save the model")
     with without_packed():
         state = model.state_dict()
     held = 0

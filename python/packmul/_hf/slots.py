@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
 
-from packmul._functions import dequantize
 from packmul._recipe import Role
-from packmul._tensor import QuantizedTensor
+from packmul._torch.distributed import ExpertShare
+from packmul._torch.experts import PROJECTIONS, Experts, follows_experts_interface
 from packmul._torch.layers import Embedding, Linear
-from packmul._torch.parameter import PackedModule, PackedParameter
+from packmul._torch.parameter import PackedModule, PackedParameter, is_conv1d, is_transposed
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Slot:
     role: Role | None  # None if some module could not use it packed
     obstacle: str
     transposed: bool
+    dtype: torch.dtype
 
     @property
     def modules(self) -> list[str]:
@@ -57,7 +59,7 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
         owners = [owner_of(model, name) for name in names]
         roles = [_role(module, attribute, head) for module, attribute in owners]
         unable = [type(o[0]).__name__ for o, role in zip(owners, roles, strict=True) if not role]
-        transposed = _is_transposed(owners[0][0]) and not unable
+        transposed = is_transposed(owners[0][0]) and not unable
         shape = tuple(parameters[names[0]].shape)
         slot = Slot(
             names=tuple(names),
@@ -65,6 +67,7 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
             role=None if unable else roles[0],
             obstacle=f"{unable[0]} is not a layer that packmul can run" if unable else "",
             transposed=transposed,
+            dtype=parameters[names[0]].dtype,
         )
         slots |= dict.fromkeys(names, slot)
     return slots
@@ -75,81 +78,59 @@ def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     return model.get_submodule(path), attribute
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D"
-
-
-def _is_transposed(module: nn.Module) -> bool:
-    return _is_conv1d(module) or getattr(module, "is_transposed", False) is True
-
-
 def _is_scaled_embedding(module: nn.Module) -> bool:
     return type(module).__name__.endswith("ScaledWordEmbedding") and hasattr(module, "embed_scale")
 
 
 def _role(module: nn.Module, attribute: str, head: nn.Module | None) -> Role | None:
     """Subclasses are left alone: they may read their weight in ways of their own."""
+    if attribute in PROJECTIONS and follows_experts_interface(module):
+        return Role.EXPERTS
     if attribute != "weight":
         return None
-    if type(module) is nn.Linear or _is_conv1d(module):
+    if type(module) is nn.Linear or is_conv1d(module):
         return Role.HEAD if module is head else Role.LINEAR
     if type(module) is nn.Embedding or _is_scaled_embedding(module):
         return Role.EMBEDDING if module.max_norm is None else None
     return None
 
 
-def install(model: nn.Module, slot: Slot, q: QuantizedTensor, precision: str | None) -> None:
-    """Replace each of a slot's modules by a packed one."""
-    weight = PackedParameter(q)
+def install(
+    model: nn.Module,
+    slot: Slot,
+    weight: nn.Parameter,
+    precision: str | None = None,
+    share: ExpertShare | None = None,
+) -> None:
+    """Put `weight` in a slot. If it is packed or shared out, packed modules replace the model's."""
     for name, path in zip(slot.names, slot.modules, strict=True):
-        module, _ = owner_of(model, name)
-        if isinstance(module, PackedModule):  # one module under two names
-            continue
-        packed: PackedModule
-        if isinstance(module, nn.Embedding):
-            kind = ScaledEmbedding if _is_scaled_embedding(module) else Embedding
-            packed = kind(weight, module.padding_idx, module.weight.dtype)
-            if isinstance(packed, ScaledEmbedding):
-                packed.embed_scale = module.embed_scale  # type: ignore[assignment]
-        else:
-            packed = Linear(weight, module.bias, precision)  # type: ignore[arg-type]
-        packed._replaced = _emptied(module)
-        model.set_submodule(path, packed.train(module.training))
-
-
-def _emptied(module: nn.Module) -> tuple[nn.Module]:
-    """The float module without its weight, to go back to. In a tuple, it is not a submodule."""
-    module.__dict__.pop("weight", None)
-    module._parameters["weight"] = None
-    return (module,)
-
-
-def install_floats(model: nn.Module, slot: Slot, values: torch.Tensor) -> None:
-    """`values` are arranged as the float module has them."""
-    parameter = nn.Parameter(values.contiguous(), requires_grad=values.is_floating_point())
-    for name in slot.names:
         module, attribute = owner_of(model, name)
-        module.__dict__.pop(attribute, None)
-        module.register_parameter(attribute, parameter)
+        vars(module).pop(attribute, None)
+        if (isinstance(weight, PackedParameter) or share) and not isinstance(module, PackedModule):
+            original, module = module, _stand_in(module, weight, precision, share)
+            original._parameters = dict.fromkeys(original._parameters)
+            for hidden in original._parameters:
+                vars(original).pop(hidden, None)
+            module._replaced, module.float_dtype = (original,), slot.dtype
+            model.set_submodule(path, module.train(original.training))
+        module.register_parameter(attribute, weight)
 
 
-def decoded(q: QuantizedTensor, dtype: torch.dtype, transposed: bool) -> torch.Tensor:
-    values: torch.Tensor = dequantize(q, torch.float32 if dtype == torch.float64 else dtype).to(dtype)
-    return values.mT.contiguous() if transposed else values
+def _stand_in(module: Any, weight: Any, precision: str | None, share: ExpertShare | None) -> PackedModule:
+    if follows_experts_interface(module):
+        return Experts(module, precision, share)
+    if not isinstance(module, nn.Embedding):
+        return Linear(weight, module.bias, precision)
+    if not _is_scaled_embedding(module):
+        return Embedding(weight, module.padding_idx)
+    scaled = ScaledEmbedding(weight, module.padding_idx)
+    scaled.embed_scale = module.embed_scale  # type: ignore[assignment]
+    return scaled
 
 
-def restore_floats(model: nn.Module, dtype: torch.dtype) -> None:
+def restore_floats(model: nn.Module) -> None:
     """Put back the model's own modules, holding the decoded weights."""
-    floats: dict[int, nn.Parameter] = {}
-    for path, packed in list(model.named_modules(remove_duplicate=False)):
-        if not isinstance(packed, PackedModule) or not packed._replaced:
-            continue
-        (module,) = packed._replaced
-        for name, parameter in packed._parameters.items():
-            if isinstance(parameter, PackedParameter):
-                if id(parameter) not in floats:
-                    values = decoded(parameter.quantized(), dtype, _is_transposed(module))
-                    floats[id(parameter)] = nn.Parameter(values)
-                parameter = floats[id(parameter)]
-            module._parameters[name] = parameter
-        model.set_submodule(path, module.train(packed.training))
+    decoded: dict[int, nn.Parameter] = {}
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(module, PackedModule):
+            model.set_submodule(path, module.to_float(decoded))

@@ -42,6 +42,12 @@ def floats(tensor: torch.Tensor, what: str) -> object:
     return capsule(tensor, what)
 
 
+def integers(tensor: torch.Tensor, what: str) -> object:
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise TypeError(f"{what} must be integers, not {tensor.dtype}")
+    return capsule(tensor.long(), what)
+
+
 def capsule(tensor: torch.Tensor, what: str) -> object:
     check_cpu(tensor, what)
     return to_dlpack(tensor.resolve_neg().contiguous())

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from packmul._arrays import float_name
-from packmul._recipe import check_precision
 from packmul._tensor import QuantizedTensor
 from packmul._torch import ops
 from packmul._torch.parameter import PackedModule, PackedParameter
@@ -16,6 +15,12 @@ def _matrix(weight: QuantizedTensor | PackedParameter, layer: str) -> PackedPara
     if len(shape) != 2:
         raise ValueError(f"{layer}: the weight must have 2 axes, not shape {shape}")
     return parameter
+
+
+def _shell(kind: type[torch.nn.Module], *arguments: int | None) -> torch.nn.Module:
+    module = kind(*arguments, device="meta")
+    module._parameters = dict.fromkeys(module._parameters)
+    return module
 
 
 class _PackedLayer(PackedModule):
@@ -47,13 +52,14 @@ class Linear(_PackedLayer, torch.nn.Linear):  # type: ignore[misc]
         bias: Tensor | None = None,
         precision: str | None = None,
     ) -> None:
-        torch.nn.Module.__init__(self)
+        super().__init__(precision)
         self.weight = _matrix(weight, "Linear")
+        self.float_dtype = self.quantized.dtype
         self.out_features, self.in_features = self.quantized.shape
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(ops.as_tensor(bias))
         self.register_parameter("bias", bias)
-        self.precision = check_precision(precision)
+        self._replaced = (_shell(torch.nn.Linear, self.in_features, self.out_features),)
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
@@ -71,24 +77,22 @@ class Embedding(_PackedLayer, torch.nn.Embedding):  # type: ignore[misc]
         dtype: Of the output; by default the weight's. It follows `.to(dtype)`.
     """
 
-    _output_like: Tensor
-
     def __init__(
         self,
         weight: QuantizedTensor | PackedParameter,
         padding_idx: int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        torch.nn.Module.__init__(self)
+        super().__init__()
         self.weight = _matrix(weight, "Embedding")
         self.num_embeddings, self.embedding_dim = self.quantized.shape
         self.padding_idx = padding_idx
         self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = None, 2, False, False
-        like = torch.empty(0, dtype=dtype or self.quantized.dtype)
-        self.register_buffer("_output_like", like, persistent=False)
+        self.float_dtype = dtype or self.quantized.dtype
+        self._replaced = (_shell(torch.nn.Embedding, *self.quantized.shape, padding_idx),)
 
     def forward(self, input: Tensor) -> Tensor:
-        dtype = float_name(self._output_like.dtype, "Embedding: the output")
+        dtype = float_name(self.float_dtype, "Embedding: the output")
         return ops.embedding(input, self.weight, self.weight.spec, dtype)
 
     def extra_repr(self) -> str:

@@ -13,7 +13,7 @@ from torch.utils.dlpack import to_dlpack
 from packmul import _core
 from packmul._arrays import as_numpy
 from packmul._tensor import parse_spec
-from packmul._torch.arrays import capsule, floats, from_numpy
+from packmul._torch.arrays import capsule, floats, from_numpy, integers
 from packmul._torch.library import define, needs_dispatch, under_autocast
 
 
@@ -73,11 +73,9 @@ def _embedding_result(ids: Tensor, storage: Tensor, spec: str, dtype: str | None
 
 
 def _embedding(ids: Tensor, storage: Tensor, spec: str, dtype: str | None) -> Tensor:
-    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
-        raise TypeError(f"embedding: ids must be integers, not {ids.dtype}")
     out = _embedding_result(ids, storage, spec, dtype)
     table = capsule(storage, "embedding: the table")
-    _core.embedding(capsule(ids.long(), "embedding: ids"), parse_spec(spec), table, to_dlpack(out))
+    _core.embedding(integers(ids, "embedding: ids"), parse_spec(spec), table, to_dlpack(out))
     return out
 
 

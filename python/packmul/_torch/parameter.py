@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
+from packmul._functions import dequantize
+from packmul._recipe import check_precision
 from packmul._tensor import QuantizedTensor, check_quantized, from_tensors, portable_tensors
 from packmul._torch.ops import as_tensor
 
@@ -34,6 +38,10 @@ class PackedParameter(torch.nn.Parameter):
     def quantized(self) -> QuantizedTensor:
         return QuantizedTensor(self.spec, self.data)
 
+    def to_float(self, dtype: torch.dtype, transposed: bool) -> torch.nn.Parameter:
+        values = dequantize(self.quantized(), torch.float32 if dtype == torch.float64 else dtype)
+        return torch.nn.Parameter((values.mT.contiguous() if transposed else values).to(dtype))
+
     def assign(self, q: QuantizedTensor) -> None:
         """Take new content in place, so that ties hold."""
         self.data, self.spec = as_tensor(q._storage), q._spec
@@ -46,6 +54,16 @@ class PackedParameter(torch.nn.Parameter):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Packed parameter: {self.quantized()!r}"
+
+
+def is_conv1d(module: torch.nn.Module) -> bool:
+    """Whether it is Transformers' linear layer that stores [in, out]."""
+    return parametrize.type_before_parametrizations(module).__name__ == "Conv1D"
+
+
+def is_transposed(module: torch.nn.Module) -> bool:
+    """Whether a float module's weights are [..., in, out]."""
+    return is_conv1d(module) or getattr(module, "is_transposed", False) is True
 
 
 _leaving_out = contextvars.ContextVar("leaving_out", default=False)
@@ -64,9 +82,41 @@ def without_packed() -> Iterator[None]:
 class PackedModule(torch.nn.Module):
     """A module whose state dict holds its packed parameters in the portable layout."""
 
-    precision: str | None = None
-    # The float module that this one stands in for, without its weight.
+    # The float module that this one stands in for, without its parameters.
+    # In a tuple, it is not a submodule.
     _replaced: tuple[torch.nn.Module, ...] = ()
+    _float_like: torch.Tensor
+
+    def __init__(self, precision: str | None = None) -> None:
+        torch.nn.Module.__init__(self)
+        self.precision = check_precision(precision)
+        self.register_buffer("_float_like", torch.empty(0), persistent=False)
+
+    @property
+    def float_dtype(self) -> torch.dtype:
+        """The type that its weights would have in float. It follows `.to(dtype)`."""
+        return self._float_like.dtype
+
+    @float_dtype.setter
+    def float_dtype(self, dtype: torch.dtype) -> None:
+        self._float_like = self._float_like.to(dtype)
+
+    def to_float(self, decoded: dict[int, Any] | None = None) -> torch.nn.Module:
+        """The ordinary module with the same values. Those that share `decoded` stay tied."""
+        decoded = {} if decoded is None else decoded
+        module = self._float_module()
+        for name, parameter in self._parameters.items():
+            if isinstance(parameter, PackedParameter):
+                if id(parameter) not in decoded:
+                    decoded[id(parameter)] = parameter.to_float(self.float_dtype, is_transposed(module))
+                parameter = decoded[id(parameter)]
+            module._parameters[name] = parameter
+        return module.train(self.training)
+
+    def _float_module(self) -> torch.nn.Module:
+        module = copy.copy(self._replaced[0])
+        module._parameters = dict(module._parameters)
+        return module
 
     def _precision(self) -> str:
         return self.precision or ("exact" if self.training else "fast")

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 from packmul._functions import fake_quantize, quantize
 from packmul._recipe import as_patterns, check_patterns, matches
 from packmul._torch.layers import Linear
+from packmul._torch.parameter import is_conv1d
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -86,7 +87,7 @@ def pack_fake_quantized(model: nn.Module) -> nn.Module:
     packed: dict[nn.Module, nn.Module] = {}
     for name, layer in list(model.named_modules(remove_duplicate=False)):
         quantizer = _weight_quantizer(layer)
-        plain = parametrize.type_before_parametrizations(layer) is nn.Linear or _is_conv1d(layer)
+        plain = parametrize.type_before_parametrizations(layer) is nn.Linear or is_conv1d(layer)
         if quantizer is None or not plain:
             continue
         if layer not in packed:
@@ -101,20 +102,15 @@ def pack_fake_quantized(model: nn.Module) -> nn.Module:
 
 def _packed(layer: Any, quantizer: FakeQuantize) -> Linear:
     weight = layer.parametrizations.weight.original
-    q = quantize(weight.T if _is_conv1d(layer) else weight, **(quantizer.options | {"axis": -1}))
+    q = quantize(weight.T if is_conv1d(layer) else weight, **(quantizer.options | {"axis": -1}))
     packed = Linear(q, layer.bias, precision="exact").train(layer.training)
     if hasattr(layer, "input_quantizer"):
         _quantize_input(packed, layer.input_quantizer)
     return packed
 
 
-def _is_conv1d(layer: nn.Module) -> bool:
-    """Transformers' linear layer that stores [in, out]."""
-    return parametrize.type_before_parametrizations(layer).__name__ == "Conv1D"
-
-
 def _weight_axis(layer: nn.Module) -> int | None:
-    if isinstance(layer, _TRANSPOSED_CONVOLUTIONS) or _is_conv1d(layer):
+    if isinstance(layer, _TRANSPOSED_CONVOLUTIONS) or is_conv1d(layer):
         return 0
     return 1 if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)) and not isinstance(layer, Linear) else None
 

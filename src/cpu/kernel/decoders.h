@@ -58,13 +58,13 @@ struct IntegerDecoder : Codes<Isa, Bits> {
   using F32 = typename Isa::F32;
   static constexpr int kTop = (1 << Bits) - 1;
 
-  explicit IntegerDecoder(const Tables&) {}
+  explicit IntegerDecoder(const Tables& tables) : zero_(tables.zero) {}
 
   template <int Quad>
   PACKMUL_INLINE void elements(const std::byte* block, F32 (&out)[kQuad]) const {
     const auto bytes = this->template codes<Quad>(block);
     unroll<kQuad>([&](auto i) PACKMUL_INLINE_LAMBDA {
-      out[i] = __builtin_convertvector(byte_of_lanes<Isa, i>(bytes), F32);
+      out[i] = __builtin_convertvector(byte_of_lanes<Isa, i>(bytes) - zero_, F32);
     });
   }
 
@@ -72,6 +72,9 @@ struct IntegerDecoder : Codes<Isa, Bits> {
   PACKMUL_INLINE typename Isa::U8 levels(const std::byte* block) const {
     return this->template codes<Quad>(block) ^ static_cast<uint8_t>(Isa::level_bias(kTop));
   }
+
+ private:
+  int zero_;
 };
 
 /// Any table of 16 entries, looked up in registers.

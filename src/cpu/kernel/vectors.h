@@ -26,13 +26,15 @@ struct Vectors {
   static constexpr int kParts = kLineBytes / Bytes;
 };
 
-/// Calls `body(Constant<i>{})` for each i below N.
-template <int N, int I = 0, class Body>
+template <int First, class Body, int... I>
+PACKMUL_INLINE void unroll_over(const Body& body, std::integer_sequence<int, I...>) {
+  (body(Constant<First + I>{}), ...);
+}
+
+/// Calls `body(Constant<i>{})` for each i from `First` up to `End`.
+template <int End, int First = 0, class Body>
 PACKMUL_INLINE void unroll(const Body& body) {
-  if constexpr (I < N) {
-    body(Constant<I>{});
-    unroll<N, I + 1>(body);
-  }
+  unroll_over<First>(body, std::make_integer_sequence<int, End - First>{});
 }
 
 /// Vector number `part` from an address of any alignment.

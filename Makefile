@@ -1,0 +1,66 @@
+# Each target sets up what it needs, in .venv/ and build/.
+
+PYTHON ?= python3
+VENV := .venv
+BUILD := build/dev
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+SPARE_MODEL := openai-community/gpt2
+CXX_FILES := $(shell find include src bindings tests -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test test-peers bench lint format clean
+
+demo: $(BUILD)/installed
+	packmul quantize $(DEMO_MODEL) build/demo --overwrite || \
+	  packmul quantize $(SPARE_MODEL) build/demo --overwrite
+	packmul generate build/demo --prompt "Why is the sky blue?"
+
+test: $(BUILD)/with-tests $(VENV)/has-test
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure
+	pytest -q
+
+# Against the live tools, with a real model.
+test-peers: $(BUILD)/installed $(VENV)/has-test $(VENV)/has-peers
+	pytest -q tests/peers
+
+bench: $(BUILD)/installed $(VENV)/has-bench
+	python bench/run.py $(SUITES)
+
+lint: $(BUILD)/with-tests $(VENV)/has-lint
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check
+	ruff check
+	mypy
+	python -m mypy.stubtest packmul._core --ignore-missing-stub --mypy-config-file pyproject.toml
+	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
+	  xargs -n 1 -P "$$(getconf _NPROCESSORS_ONLN)" clang-tidy --quiet -p $(BUILD)
+
+format: $(VENV)/has-lint
+	clang-format -i $(CXX_FILES)
+	ruff check --select I --fix --quiet
+	ruff format
+
+clean:
+	rm -rf build
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: requirements/%.txt | $(VENV)/pyvenv.cfg
+	python -m pip install --quiet -r $<
+	touch $@
+
+# An editable install, whose build folder also serves the C++ tests and clang-tidy.
+$(BUILD)/installed: $(VENV)/has-build pyproject.toml CMakeLists.txt bindings/CMakeLists.txt \
+                    $(filter-out tests/%,$(CXX_FILES))
+	@echo "Building packmul; the first time takes a few minutes."
+	python -m pip install --quiet --no-build-isolation --editable '.[peft]' \
+	  --config-settings build-dir=$(BUILD)
+	touch $@
+
+$(BUILD)/with-tests: $(BUILD)/installed
+	tests/cpp/install-googletest
+	cmake -S . -B $(BUILD) -DPACKMUL_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON >/dev/null
+	touch $@

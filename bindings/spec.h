@@ -1,0 +1,31 @@
+// Python holds a quantized tensor as two things, a `Spec` and an array of bytes, so that PyTorch
+// can treat the bytes as an ordinary tensor.
+#pragma once
+
+#include <memory>
+
+#include "arrays.h"
+#include "base/check.h"
+#include "tensor/packed.h"
+
+namespace packmul::bindings {
+
+struct Spec {
+  std::shared_ptr<const detail::Geometry> geometry;
+
+  const detail::Spec& fields() const { return geometry->spec; }
+};
+
+/// Valid for as long as `bytes` is.
+inline QuantizedTensor borrow(const Spec& spec, const Input& bytes) {
+  const auto* data = static_cast<const std::byte*>(bytes.data());
+  if (static_cast<int64_t>(bytes.nbytes()) != spec.geometry->nbytes ||
+      reinterpret_cast<uintptr_t>(data) % alignof(float) != 0) {
+    detail::fail("packmul", "a packed weight of shape ", spec.fields().shape, " is ",
+                 spec.geometry->nbytes, " aligned bytes, but its storage has ", bytes.nbytes());
+  }
+  const std::shared_ptr<const std::byte> unowned(std::shared_ptr<void>(), data);
+  return QuantizedTensor(std::make_shared<const detail::Packed>(spec.geometry, unowned));
+}
+
+}  // namespace packmul::bindings

@@ -1,0 +1,180 @@
+"""Getting packed weights into a model during one call of Transformers' `from_pretrained`.
+
+They come by two routes. Float weights are read by Transformers and quantized as they pass.
+Weights that it could not read, or would read too much of, are hidden from it and read by us.
+"""
+
+import contextlib
+import contextvars
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from packmul._files.checkpoint import Checkpoint
+from packmul._files.weight import Weight
+from packmul._hf.config import PackmulConfig
+from packmul._hf.naming import parameter_names
+from packmul._hf.slots import Slot, find_slots, install, owner_of
+from packmul._recipe import Choice, Role, is_router
+from packmul._tensor import QuantizedTensor
+from packmul._torch.distributed import ExpertShare
+from packmul._torch.ops import as_tensor
+from packmul._torch.parameter import PackedParameter
+
+# A process group can't travel in a config, which Transformers copies.
+_expert_group: contextvars.ContextVar[Any] = contextvars.ContextVar("expert_group", default=False)
+
+
+@contextlib.contextmanager
+def spread_experts(group: Any) -> Iterator[None]:
+    token = _expert_group.set(group or False)
+    try:
+        yield
+    finally:
+        _expert_group.reset(token)
+
+
+class WeightLoader:
+    def __init__(
+        self, model: Any, config: PackmulConfig, pre_quantized: bool, files: Sequence[str] | None
+    ) -> None:
+        self._model, self._config = model, config
+        self._slots = find_slots(model)
+        self._unpackable: dict[str, str] = {}
+        self._shares = self._share_experts(_expert_group.get())
+        self.choices = {} if pre_quantized else self._choose()
+        self._quantized: dict[str, QuantizedTensor] = {}
+        self._error: Exception | None = None
+
+        self._ties = dict(model.all_tied_weights_keys)
+        self._ignored = model._keys_to_ignore_on_load_unexpected
+        self._hidden: dict[str, Weight] = {}
+        if pre_quantized or self._shares:
+            if not files or not all(str(file).endswith(".safetensors") for file in files):
+                raise ValueError("packmul reads packed weights and experts only from safetensors")
+            settings = (config._foreign or {"quant_method": "packmul"}) if pre_quantized else None
+            self._hide(Checkpoint(model.config.to_dict(), map(Path, files), settings))
+
+    def convert(self, tensors: dict[str, Any], **_: Any) -> dict[str, Any]:
+        """Transformers' hook on loaded tensors. It gets back stand-ins that take no memory."""
+        for name in [name for name in tensors if name in self.choices]:
+            tensor = tensors[name][0] if isinstance(tensors[name], list) else tensors[name]
+            tensors[name] = tensor.new_zeros(()).expand(self._float_shape(self._slots[name]))
+            if self._error is None:
+                try:
+                    self._quantized[name] = self._quantize(name, tensor)
+                except (ValueError, TypeError) as error:
+                    self._error = error  # Transformers would bury it in a report
+        return tensors
+
+    def finish(self) -> None:
+        if self._error is not None:
+            raise self._error
+        self._model._keys_to_ignore_on_load_unexpected = self._ignored
+        self._model.all_tied_weights_keys |= {
+            name: source for name, source in self._ties.items() if self._is_ours(name)
+        }
+        for slot in dict.fromkeys(self._slots[name] for name in (*self._quantized, *self._hidden)):
+            found = {name: self._take(name) for name in slot.names if name in self._quantized or name in self._hidden}
+            first = next(iter(found.values()))
+            # As in Transformers, a tie holds unless the files contradict it.
+            apart = [name for name, weight in found.items() if not _same(weight, first)]
+            for name in apart:
+                self._model.all_tied_weights_keys.pop(name, None)
+                self._place(slot.only([name]), found[name])
+            self._place(slot.only([name for name in slot.names if name not in apart]), first)
+        if self._unpackable and not self._config.dequantize:
+            listed = "; ".join(f"{name} ({why})" for name, why in self._unpackable.items())
+            warnings.warn(f"packmul keeps these weights in float: {listed}", stacklevel=2)
+
+    def _share_experts(self, group: Any) -> dict[str, ExpertShare]:
+        if group is False:
+            return {}
+        stacks = {name: slot for name, slot in self._slots.items() if slot.role is Role.EXPERTS}
+        if not stacks or self._config.dequantize:
+            raise ValueError("expert_parallel needs a model with experts, and not dequantize=True")
+        return {name: ExpertShare(slot.shape[0], group) for name, slot in stacks.items()}
+
+    def _choose(self) -> dict[str, Choice]:
+        recipe = self._config._recipe()
+        recipe.check_patterns([module for slot in self._slots.values() for module in slot.modules])
+        choices = {}
+        for name, slot in self._slots.items():
+            is_matrix = len(slot.shape) > 1 and name.endswith(("weight", "proj"))
+            if slot.role is not None:
+                choice = recipe.choose(slot.modules, slot.role, slot.shape[-1])
+                if isinstance(choice, Choice):
+                    choices[name] = choice
+            elif is_matrix and not (recipe.skips(slot.modules) or is_router(slot.modules)):
+                self._unpackable[slot.names[0]] = slot.obstacle
+        return choices
+
+    def _hide(self, checkpoint: Checkpoint) -> None:
+        model = self._model
+        rename = parameter_names(model, self._slots)
+        ignored = set(self._ignored or ())
+        for weight in checkpoint.weights:
+            name = rename(weight.name)
+            if name in self._slots and (weight.packed or weight.rearranged or name in self._shares):
+                self._hidden[name] = weight
+                spellings = {name, *weight.keys, *map(rename, weight.keys)}
+                ignored |= {rf"{re.escape(spelling)}(\.|$)" for spelling in spellings}
+        if missing := self._shares.keys() - self._hidden.keys():
+            raise ValueError(f"expert_parallel: {min(missing)} is not in the checkpoint")
+        for name in filter(self._is_ours, self._slots):
+            module, attribute = owner_of(model, name)
+            if (parameter := module._parameters[attribute]) is not None:
+                # It stays as a plain attribute, for the code that initializes it.
+                vars(module)[attribute], module._parameters[attribute] = parameter.detach(), None
+            model.all_tied_weights_keys.pop(name, None)
+        model._keys_to_ignore_on_load_unexpected = ignored
+
+    def _is_ours(self, name: str) -> bool:
+        return name in self._slots and any(alias in self._hidden for alias in self._slots[name].names)
+
+    def _take(self, name: str) -> QuantizedTensor | torch.Tensor:
+        if name in self._quantized:
+            return self._quantized[name]
+        share = self._shares.get(name)
+        weight = self._hidden[name].load(share.own) if share else self._hidden[name].load()
+        if isinstance(weight, QuantizedTensor):
+            return weight
+        values: torch.Tensor = as_tensor(weight).to(self._slots[name].dtype)
+        return self._quantize(name, values) if name in self.choices else values
+
+    def _quantize(self, name: str, values: torch.Tensor) -> QuantizedTensor:
+        return self.choices[name].apply(name, values.mT if self._slots[name].transposed else values)
+
+    def _float_shape(self, slot: Slot) -> tuple[int, ...]:
+        return (*slot.shape[:-2], *slot.shape[:-3:-1]) if slot.transposed else slot.shape
+
+    def _place(self, slot: Slot, weight: QuantizedTensor | torch.Tensor) -> None:
+        share = self._shares.get(slot.names[0])
+        expected = slot.shape if isinstance(weight, QuantizedTensor) else self._float_shape(slot)
+        if share:
+            expected = (share.own.stop - share.own.start, *expected[1:])
+        if tuple(weight.shape) != expected:
+            shapes = f"{tuple(weight.shape)}, but the config makes it {expected}"
+            raise ValueError(f"{slot.names[0]} has shape {shapes}")
+
+        parameter: torch.nn.Parameter
+        if not isinstance(weight, QuantizedTensor):
+            parameter = torch.nn.Parameter(weight.contiguous())
+        elif slot.role is not None and not self._config.dequantize:
+            parameter = PackedParameter(weight)
+        else:
+            # A router that another tool has packed runs on the values that tool would see.
+            parameter = PackedParameter(weight).to_float(slot.dtype, slot.transposed)
+            if slot.role is None and not is_router(slot.modules):
+                self._unpackable[slot.names[0]] = slot.obstacle
+        install(self._model, slot, parameter, self._config.precision, share)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor) and a is not b:
+        return a._spec == b._spec and torch.equal(as_tensor(a._storage), as_tensor(b._storage))
+    return a is b

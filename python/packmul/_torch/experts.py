@@ -1,0 +1,91 @@
+"""A mixture-of-experts layer over packed weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packmul._grouped import gmm
+from packmul._tensor import QuantizedTensor
+from packmul._torch.distributed import ExpertShare
+from packmul._torch.parameter import PackedModule, PackedParameter
+
+PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
+
+# Takes rows sorted by expert and the size of each group, and gives what to add to a projection.
+Adapter = Callable[[Tensor, Tensor], Tensor]
+
+
+def follows_experts_interface(module: nn.Module) -> bool:
+    """Whether it is one of Transformers' fused expert layers, with nothing more to it."""
+    own = {name.removesuffix("_bias") for name in module._parameters}
+    return (
+        all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed"))
+        and own <= set(PROJECTIONS)
+        and not getattr(module, "has_post_expert_norm", False)
+        and not any(True for child in module.children() for _ in child.parameters())
+    )
+
+
+class Experts(PackedModule):
+    """Stands in for one of Transformers' fused expert layers, with its names and its gating.
+
+    A packed projection is `[experts, out, in]`. One in float is as the model had it.
+    """
+
+    def __init__(self, original: Any, precision: str | None, share: ExpertShare | None) -> None:
+        super().__init__(precision)
+        self.num_experts: int = original.num_experts
+        self.is_transposed: bool = original.is_transposed
+        self.share = share
+        self.adapters: dict[str, list[Adapter]] = {}
+        for name, parameter in original._parameters.items():
+            if share is not None and name.endswith("_bias"):
+                parameter = nn.Parameter(parameter.detach()[share.own].clone())
+            self.register_parameter(name, parameter)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        tokens, per_token = top_k_index.shape
+        experts, order = top_k_index.flatten().sort(stable=True)
+        sizes = experts.new_zeros(self.num_experts).scatter_add(0, experts, torch.ones_like(experts))
+        rows = hidden_states.index_select(0, order // per_token)
+        if self.share is None:
+            rows = self._run(rows, sizes)
+        else:
+            self.share.check_intact(self._packed_parameters().values())
+            rows = self.share.visit(rows, sizes, self._run)
+        rows = rows.index_select(0, order.argsort()).view(tokens, per_token, hidden_states.shape[-1])
+        return (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+    def _run(self, rows: Tensor, sizes: Tensor) -> Tensor:
+        original: Any = self._replaced[0]
+        if original.has_gate:
+            rows = original._apply_gate(self._project("gate_up_proj", rows, sizes))
+        else:
+            rows = original.act_fn(self._project("up_proj", rows, sizes))
+        return self._project("down_proj", rows, sizes)
+
+    def _project(self, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
+        weight = getattr(self, name)
+        out: Tensor
+        if isinstance(weight, PackedParameter):
+            packed = QuantizedTensor(weight.spec, weight)
+            out = gmm(rows, packed, sizes, transpose_rhs=True, precision=self._precision())
+        else:
+            out = gmm(rows, weight, sizes, transpose_rhs=not self.is_transposed)
+        for adapter in self.adapters.get(name, ()):
+            out = (out + adapter(rows, sizes)).to(out.dtype)
+        bias = self._parameters.get(f"{name}_bias")
+        if bias is not None:
+            out = out + bias.repeat_interleave(sizes, 0, output_size=rows.shape[0]).to(out.dtype)
+        return out
+
+    def _float_module(self) -> nn.Module:
+        if self.share is not None:
+            raise ValueError("experts that are spread over processes can't become a float module")
+        return super()._float_module()
+
+    def extra_repr(self) -> str:
+        packed = self._packed_parameters().items()
+        return ", ".join(f"{name}={p.quantized().format}{list(p.quantized().shape)}" for name, p in packed)

@@ -1,0 +1,160 @@
+"""The operators `torch.ops.packmul.gmm` and `tgmm`, with their gradients."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from packmul import _core
+from packmul._arrays import float_name
+from packmul._grouped import gmm_shape, tgmm_shape
+from packmul._tensor import parse_spec
+from packmul._torch.arrays import capsule, floats, integers
+from packmul._torch.library import define, under_autocast
+from packmul._torch.ops import as_tensor
+
+
+class _Options(NamedTuple):
+    spec: str | None  # if `rhs` is packed
+    transpose_rhs: bool
+    group_offset: int
+    lhs_format: str | None = None
+    rhs_format: str | None = None
+    grad_format: str | None = None
+    precision: str = "exact"
+    out_dtype: str | None = None
+
+    def rhs_shape(self, rhs: Tensor) -> Any:
+        return parse_spec(self.spec).shape if self.spec else rhs.shape
+
+
+def gmm(lhs: Tensor, rhs: Any, group_sizes: Any, existing_out: Any, *options: Any) -> Tensor:
+    # Autocast leaves `rhs` alone: tiles are float32 whatever it is, so a copy would only cost.
+    lhs, existing_out = under_autocast(lhs), as_tensor(existing_out)
+    if existing_out is not None and options[-1] is None:
+        existing_out = under_autocast(existing_out)
+    return _gmm_op(lhs, as_tensor(rhs), _as_sizes(group_sizes), existing_out, *options)
+
+
+def tgmm(lhs: Tensor, rhs: Any, group_sizes: Any, existing_out: Any, *options: Any) -> Tensor:
+    return _tgmm_op(lhs, as_tensor(rhs), _as_sizes(group_sizes), as_tensor(existing_out), *options)
+
+
+def _as_sizes(group_sizes: Any) -> Any:
+    if isinstance(group_sizes, (list, tuple)):
+        return torch.tensor(group_sizes, dtype=None if group_sizes else torch.int64)
+    return as_tensor(group_sizes)
+
+
+def _empty(lhs: Tensor, shape: tuple[int, ...], dtype: str | None) -> Tensor:
+    return lhs.new_empty(shape, dtype=getattr(torch, dtype) if dtype else None)
+
+
+def _gmm_result(lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Any, *settings: Any) -> Tensor:
+    options = _Options(*settings)
+    shape = gmm_shape(lhs.shape, options.rhs_shape(rhs), options.transpose_rhs)
+    return _empty(lhs, shape, options.out_dtype)
+
+
+def _gmm(lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Tensor | None, *settings: Any) -> Tensor:
+    out = _gmm_result(lhs, rhs, sizes, existing, *settings)
+    options = _Options(*settings)
+    turned = options.spec is None and not rhs.is_contiguous() and rhs.mT.is_contiguous()
+    _core.gmm(
+        floats(lhs, "gmm: lhs"),
+        parse_spec(options.spec) if options.spec else None,
+        capsule(rhs, "gmm: rhs") if options.spec else floats(rhs.mT if turned else rhs, "gmm: rhs"),
+        integers(sizes, "gmm: group_sizes"),
+        options.transpose_rhs != turned,
+        options.group_offset,
+        None if existing is None else floats(existing, "gmm: existing_out"),
+        options.lhs_format or "",
+        options.rhs_format or "",
+        options.precision,
+        to_dlpack(out),
+    )
+    return out
+
+
+def _remember_gmm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    lhs, rhs, sizes, _, *settings = inputs
+    ctx.save_for_backward(lhs if rhs.requires_grad else None, rhs, sizes)
+    ctx.options, ctx.lhs_dtype = _Options(*settings), float_name(lhs.dtype, "lhs")
+
+
+def _gmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    lhs, rhs, sizes = ctx.saved_tensors
+    options: _Options = ctx.options
+    first, count = options.group_offset, options.rhs_shape(rhs)[0]
+    by_lhs = by_rhs = by_existing = None
+    if ctx.needs_input_grad[0]:
+        flipped = options._replace(
+            transpose_rhs=not options.transpose_rhs,
+            lhs_format=options.grad_format,
+            precision="exact",
+            out_dtype=ctx.lhs_dtype,
+        )
+        by_lhs = _gmm_op(grad, rhs, sizes, None, *flipped)
+    if ctx.needs_input_grad[1]:
+        left, right = (grad, lhs) if options.transpose_rhs else (lhs, grad)
+        by_rhs = _tgmm_op(left.T, right, sizes, None, first, count, float_name(rhs.dtype, "rhs"))
+    if ctx.needs_input_grad[3]:
+        rows = torch.arange(grad.shape[0], device=grad.device)[:, None]
+        overwritten = (rows >= sizes[:first].sum()) & (rows < sizes[: first + count].sum())
+        by_existing = grad.masked_fill(overwritten, 0)
+    return by_lhs, by_rhs, None, by_existing, *(None for _ in options)
+
+
+def _tgmm_result(
+    lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Any, offset: int, count: int | None, dtype: str | None
+) -> Tensor:
+    return _empty(lhs, tgmm_shape(lhs.shape, rhs.shape, sizes.numel(), count), dtype)
+
+
+def _tgmm(lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Tensor | None, *settings: Any) -> Tensor:
+    out = _tgmm_result(lhs, rhs, sizes, existing, *settings)
+    turned = not lhs.is_contiguous()
+    _core.tgmm(
+        floats(lhs.T if turned else lhs, "tgmm: lhs"),
+        floats(rhs, "tgmm: rhs"),
+        integers(sizes, "tgmm: group_sizes"),
+        turned,
+        settings[0],
+        None if existing is None else floats(existing, "tgmm: existing_out"),
+        to_dlpack(out),
+    )
+    return out
+
+
+def _remember_tgmm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.offset = inputs[4]
+
+
+def _tgmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    lhs, rhs, sizes = ctx.saved_tensors
+
+    def through(x: Tensor, like: Tensor, transpose: bool) -> Tensor:
+        options = _Options(None, transpose, ctx.offset, out_dtype=float_name(like.dtype, "tgmm"))
+        return _gmm_op(x, grad, sizes, None, *options)
+
+    by_lhs = through(rhs, lhs, True).T if ctx.needs_input_grad[0] else None
+    by_rhs = through(lhs.T, rhs, False) if ctx.needs_input_grad[1] else None
+    return by_lhs, by_rhs, None, grad if ctx.needs_input_grad[3] else None, None, None, None
+
+
+_OPERANDS = "Tensor lhs, Tensor rhs, Tensor group_sizes, Tensor? existing_out"
+_gmm_op = define(
+    f"gmm({_OPERANDS}, str? spec, bool transpose_rhs, int group_offset, str? lhs_format, "
+    "str? rhs_format, str? grad_format, str precision, str? out_dtype) -> Tensor",
+    _gmm,
+    _gmm_result,
+    (_remember_gmm, _gmm_backward),
+)
+_tgmm_op = define(
+    f"tgmm({_OPERANDS}, int group_offset, int? num_actual_groups, str? out_dtype) -> Tensor",
+    _tgmm,
+    _tgmm_result,
+    (_remember_tgmm, _tgmm_backward),
+)

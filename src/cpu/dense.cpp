@@ -1,0 +1,93 @@
+#include "cpu/dense.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace packmul::detail::cpu {
+namespace {
+
+// The inputs that a task sums over, and the first of its rows of activations.
+struct Extent {
+  int64_t first_input;
+  int64_t end_input;
+  int64_t matrix;
+  int64_t first_x_row;
+};
+
+void accumulate(const Kernels& kernels, const Activations& x, const DenseOperand& operand,
+                int64_t outputs, const Extent& extent, const Task& task, Scratch& scratch) {
+  const int64_t first_output = task.first_tile * kLanes;
+  const int64_t width = std::min(task.tiles * kLanes, outputs - first_output);
+  // Rows on their way into tiles. What the operand doesn't cover is cleared: it is not used, but
+  // stale subnormals would be slow.
+  float* staged = scratch.second_tile.front().lanes.data();
+  for (int64_t input = extent.first_input; input < extent.end_input; input += kFloatChunk) {
+    const int64_t depth = std::min<int64_t>(kFloatChunk, extent.end_input - input);
+    if (!operand.transposed) {
+      std::fill(staged + width, staged + task.tiles * kLanes, 0.0F);
+      for (int64_t i = 0; i < depth; ++i) {
+        operand.read(extent.matrix, input + i, first_output, width, staged);
+        for (int64_t tile = 0; tile < task.tiles; ++tile) {
+          scratch.transposed[tile][i] = scratch.second_tile[tile];
+        }
+      }
+    }
+    for (int64_t tile = 0; tile < task.tiles; ++tile) {
+      if (operand.transposed) {
+        const int64_t rows = std::min<int64_t>(kLanes, width - tile * kLanes);
+        for (int64_t i = 0; i < rows; ++i) {
+          operand.read(extent.matrix, first_output + tile * kLanes + i, input, depth,
+                       staged + i * kFloatChunk);
+        }
+        std::fill(staged + rows * kFloatChunk, staged + kLanes * kFloatChunk, 0.0F);
+        for (int64_t i = 0; i < depth; i += kLanes) {
+          kernels.transpose(staged + i, kFloatChunk, &scratch.tile[i]);
+        }
+      }
+      kernels.multiply_floats(
+          float_tile(operand.transposed ? scratch.tile : scratch.transposed[tile], depth),
+          x.rows(extent.first_x_row, task.segment.rows, input), task.sums(scratch, tile));
+    }
+  }
+}
+
+}  // namespace
+
+DenseOperand dense_operand(const Kernels& kernels, const Matrix& first, bool transposed) {
+  const int64_t size = size_of(first.dtype);
+  return {[&kernels, first, size, transposed](int64_t matrix, int64_t row, int64_t column,
+                                              int64_t count, float* to) {
+            const auto* run = static_cast<const std::byte*>(first.data) +
+                              ((matrix * first.rows + row) * first.columns + column) * size;
+            // Runs are too short for the hardware to see what comes next.
+            const std::byte* later = run + (transposed ? kLanes : 8) * first.columns * size;
+            for (int64_t at = 0; at < count * size; at += kCacheLine) __builtin_prefetch(later + at);
+            kernels.widen(run, first.dtype, count, to);
+          },
+          transposed};
+}
+
+void multiply_dense(const Kernels& kernels, const Activations& x, const DenseOperand& operand,
+                    int64_t depth, std::span<const Segment> segments, const Output& out) {
+  run_product(kernels, segments, depth, 4, out, [&](const Task& task, Scratch& scratch) {
+    accumulate(kernels, x, operand, out.columns,
+               {0, depth, task.segment.matrix, task.segment.first_row}, task, scratch);
+  });
+}
+
+void multiply_within_groups(const Kernels& kernels, const Activations& x, int64_t x_rows,
+                            const Matrix& rhs, std::span<const Segment> groups, const Output& out) {
+  std::vector<Segment> results;
+  for (const Segment& group : groups) results.push_back({group.matrix * x_rows, x_rows, group.matrix});
+  const DenseOperand operand = dense_operand(kernels, rhs, false);
+  const int64_t usual_depth = rhs.rows / std::max<int64_t>(std::ssize(groups), 1);
+  run_product(kernels, results, usual_depth, 4, out, [&](const Task& task, Scratch& scratch) {
+    const Segment& group = groups[task.segment.matrix];
+    accumulate(kernels, x, operand, out.columns,
+               {group.first_row, group.first_row + group.rows, 0,
+                task.segment.first_row - group.matrix * x_rows},
+               task, scratch);
+  });
+}
+
+}  // namespace packmul::detail::cpu

@@ -1,0 +1,33 @@
+// Products whose second operand is floats, through the same tiles and scheduler as packed ones.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+
+#include "cpu/activations.h"
+#include "cpu/schedule.h"
+
+namespace packmul::detail::cpu {
+
+/// A stack of matrices, read a run at a time.
+struct DenseOperand {
+  /// Gives `count` floats of a matrix's row, from `column`.
+  std::function<void(int64_t matrix, int64_t row, int64_t column, int64_t count, float* to)> read;
+  /// Whether rows are outputs, as in a linear layer's weight, rather than inputs.
+  bool transposed = false;
+};
+
+/// A stack of `rows` by `columns` matrices in memory.
+DenseOperand dense_operand(const Kernels& kernels, const Matrix& first, bool transposed);
+
+/// `out[r] = x[r] @ matrix` for the rows of each segment. The sums are `depth` long.
+void multiply_dense(const Kernels& kernels, const Activations& x, const DenseOperand& operand,
+                    int64_t depth, std::span<const Segment> segments, const Output& out);
+
+/// Here the groups cut the sums: group j gives `x[:, its rows] @ rhs[its rows]`, which goes to the
+/// `x_rows` rows of `out` from `j * x_rows`.
+void multiply_within_groups(const Kernels& kernels, const Activations& x, int64_t x_rows,
+                            const Matrix& rhs, std::span<const Segment> groups, const Output& out);
+
+}  // namespace packmul::detail::cpu

@@ -1,0 +1,213 @@
+#include "packmul/grouped.h"
+
+#include <cstring>
+#include <vector>
+
+#include "cpu/decode.h"
+#include "cpu/dense.h"
+#include "cpu/multiply.h"
+#include "encode/groups.h"
+#include "ops/planning.h"
+
+namespace packmul {
+namespace {
+
+using detail::check_float;
+using detail::check_shape;
+using detail::fail;
+namespace cpu = detail::cpu;
+
+void check_rank(std::string_view op, std::string_view what, const Shape& shape, size_t rank) {
+  if (shape.size() != rank) fail(op, what, " must have ", rank, " axes, not shape ", shape);
+}
+
+cpu::Matrix matrix_of(std::string_view op, std::string_view what, const ArrayView& array) {
+  check_float(op, what, array.dtype);
+  check_rank(op, what, array.shape, 2);
+  return {array.data, array.dtype, array.shape[0], array.shape[1]};
+}
+
+void check_result(std::string_view op, const MutableArrayView& out,
+                  const std::optional<ArrayView>& existing, const Shape& shape) {
+  check_float(op, "the result", out.dtype);
+  check_shape(op, "out", out.shape, shape);
+  if (!existing) return;
+  check_shape(op, "existing_out", existing->shape, shape);
+  if (existing->dtype != out.dtype) {
+    fail<TypeError>(op, "existing_out must be ", out.dtype, " like the result, not ", existing->dtype);
+  }
+}
+
+// One segment for each local group.
+std::vector<cpu::Segment> local_groups(std::string_view op, const ArrayView& group_sizes,
+                                       int64_t rows, int64_t offset, int64_t matrices) {
+  if (group_sizes.shape.size() != 1) {
+    fail(op, "group_sizes must have one axis, not shape ", group_sizes.shape);
+  }
+  const std::vector<int64_t> sizes = detail::read_integers(op, "group_sizes", group_sizes);
+  if (offset < 0 || offset > std::ssize(sizes) - matrices) {
+    fail(op, matrices, " local groups from group_offset ", offset, " don't fit in the ",
+         sizes.size(), " of group_sizes");
+  }
+  std::vector<cpu::Segment> segments;
+  int64_t first = 0;
+  for (int64_t group = 0; group < std::ssize(sizes); first += sizes[group++]) {
+    if (sizes[group] < 0) fail(op, "group ", group, " has the negative size ", sizes[group]);
+    if (sizes[group] > rows - first) {
+      fail(op, "group_sizes must sum to at most the ", rows, " rows, but group ", group, " has ",
+           sizes[group], " from row ", first);
+    }
+    if (group >= offset && group < offset + matrices) {
+      segments.push_back({first, sizes[group], group - offset});
+    }
+  }
+  return segments;
+}
+
+// One scale for each sum.
+detail::Encoding operand_encoding(std::string_view option, const ArrayView& operand,
+                                  const std::string& name, int summed_axis) {
+  const Format& format = find_format(name);
+  if (format.family != Family::kInteger && format.family != Family::kFp8) {
+    fail("gmm", option, " must be int2 to int8, fp8_e4m3 or fp8_e5m2, not ", format.name);
+  }
+  return detail::make_encoding("gmm", operand, name,
+                               {.group_size = kWholeRow,
+                                .axis = summed_axis,
+                                .method = format.family == Family::kInteger ? "aqt" : "absmax"});
+}
+
+// A checked call of gmm, with `lhs` rounded if that was asked for.
+class Gmm {
+ public:
+  Gmm(const ArrayView& lhs, const Shape& rhs_shape, const ArrayView& group_sizes,
+      const MutableArrayView& out, const GmmOptions& options)
+      : options_(options), lhs_(matrix_of("gmm", "lhs", lhs)), out_{out.data, out.dtype, 0} {
+    check_rank("gmm", "rhs", rhs_shape, 3);
+    if (rhs_shape[summed_axis()] != lhs_.columns) {
+      fail("gmm", "lhs has shape ", lhs.shape, ", so axis ", summed_axis(), " of rhs must be ",
+           lhs_.columns, ", but rhs has shape ", rhs_shape, "; see transpose_rhs");
+    }
+    out_.columns = rhs_shape[3 - summed_axis()];
+    check_result("gmm", out, options.existing_out, {lhs_.rows, out_.columns});
+    segments_ = local_groups("gmm", group_sizes, lhs_.rows, options.group_offset, rhs_shape[0]);
+    if (!options.lhs_format.empty()) {
+      detail::Encoding encoding = operand_encoding("lhs_format", lhs, options.lhs_format, 1);
+      encoding.allows_nan = true;
+      rounded_lhs_ = detail::encode(encoding, lhs);
+    }
+  }
+
+  int summed_axis() const { return options_.transpose_rhs ? 2 : 1; }
+
+  void run(const cpu::DenseOperand& rhs) {
+    const cpu::Activations x = cpu::Activations::floats(kernels_, float_lhs());
+    cpu::multiply_dense(kernels_, x, rhs, lhs_.columns, segments_, out_);
+    fill_other_rows();
+  }
+
+  void run(const QuantizedTensor& rhs) {
+    if (rhs.axis() == 0) {
+      run(cpu::DenseOperand{
+          [&](int64_t matrix, int64_t row, int64_t column, int64_t count, float* to) {
+            cpu::decode_across(rhs.packed(), matrix, row * rhs.shape()[2] + column, count, to);
+          },
+          options_.transpose_rhs});
+      return;
+    }
+    // Integer codes times integer levels round nothing further, whatever the precision.
+    const cpu::KernelPlan integer = detail::plan_for(rhs, summed_axis(), Precision::kFast);
+    if (rounded_lhs_ && is_integer(*rounded_lhs_->spec.format) && is_integer(rhs.format()) &&
+        integer.precision == Precision::kFast) {
+      cpu::multiply(integer, cpu::Activations::from_codes(*rounded_lhs_, integer.span),
+                    rhs.packed(), segments_, out_);
+    } else {
+      const cpu::KernelPlan plan = detail::plan_for(rhs, summed_axis(), options_.precision);
+      cpu::multiply(plan, cpu::prepare(plan, float_lhs()), rhs.packed(), segments_, out_);
+    }
+    fill_other_rows();
+  }
+
+ private:
+  static bool is_integer(const Format& format) {
+    return format.element == Element::kSigned || format.element == Element::kUnsigned;
+  }
+
+  cpu::Matrix float_lhs() {
+    if (!rounded_lhs_) return lhs_;
+    decoded_lhs_ = Array(DType::kFloat32, rounded_lhs_->spec.shape);
+    dequantize(detail::pack(*rounded_lhs_), decoded_lhs_.mutable_view());
+    return {decoded_lhs_.data(), DType::kFloat32, lhs_.rows, lhs_.columns};
+  }
+
+  void fill_other_rows() const {
+    const int64_t row_bytes = out_.columns * size_of(out_.dtype);
+    const auto fill = [&](int64_t begin, int64_t end) {
+      const int64_t bytes = (end - begin) * row_bytes;
+      if (bytes == 0) return;
+      std::byte* to = static_cast<std::byte*>(out_.data) + begin * row_bytes;
+      if (options_.existing_out) {
+        std::memcpy(to, static_cast<const std::byte*>(options_.existing_out->data) + begin * row_bytes, bytes);
+      } else {
+        std::memset(to, 0, bytes);
+      }
+    };
+    fill(0, segments_.empty() ? 0 : segments_.front().first_row);
+    fill(segments_.empty() ? 0 : segments_.back().first_row + segments_.back().rows, lhs_.rows);
+  }
+
+  const cpu::Kernels& kernels_ = cpu::active_kernels();
+  const GmmOptions& options_;
+  cpu::Matrix lhs_;
+  cpu::Output out_;
+  std::vector<cpu::Segment> segments_;
+  std::optional<detail::Parts> rounded_lhs_;
+  Array decoded_lhs_;
+};
+
+}  // namespace
+
+void gmm(const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_sizes,
+         const MutableArrayView& out, const GmmOptions& options) {
+  check_float("gmm", "rhs", rhs.dtype);
+  Gmm call(lhs, rhs.shape, group_sizes, out, options);
+  if (options.rhs_format.empty()) {
+    call.run(cpu::dense_operand(cpu::active_kernels(), {rhs.data, rhs.dtype, rhs.shape[1], rhs.shape[2]},
+                                options.transpose_rhs));
+  } else {
+    const auto encoding = operand_encoding("rhs_format", rhs, options.rhs_format, call.summed_axis());
+    call.run(detail::pack(detail::encode(encoding, rhs)));
+  }
+}
+
+void gmm(const ArrayView& lhs, const QuantizedTensor& rhs, const ArrayView& group_sizes,
+         const MutableArrayView& out, const GmmOptions& options) {
+  if (!options.rhs_format.empty() && &find_format(options.rhs_format) != &rhs.format()) {
+    fail("gmm", "rhs_format is ", options.rhs_format, ", but rhs is already ", rhs.format().name);
+  }
+  Gmm(lhs, rhs.shape(), group_sizes, out, options).run(rhs);
+}
+
+void tgmm(const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_sizes,
+          const MutableArrayView& out, const TgmmOptions& options) {
+  const cpu::Matrix left = matrix_of("tgmm", "lhs", lhs);
+  const cpu::Matrix right = matrix_of("tgmm", "rhs", rhs);
+  const int64_t k = options.transpose_lhs ? left.columns : left.rows;
+  const int64_t m = options.transpose_lhs ? left.rows : left.columns;
+  if (m != right.rows) {
+    fail("tgmm", "lhs must be [k, m] and rhs [m, n], but they are ", Shape{k, m}, " and ", rhs.shape);
+  }
+  check_rank("tgmm", "out", out.shape, 3);
+  check_result("tgmm", out, options.existing_out, {out.shape[0], k, right.columns});
+  const auto groups = local_groups("tgmm", group_sizes, m, options.group_offset, out.shape[0]);
+
+  const cpu::Kernels& kernels = cpu::active_kernels();
+  const void* existing = options.existing_out ? options.existing_out->data : nullptr;
+  cpu::multiply_within_groups(kernels,
+                              options.transpose_lhs ? cpu::Activations::transposed(kernels, left)
+                                                    : cpu::Activations::floats(kernels, left),
+                              k, right, groups,
+                              {out.data, out.dtype, right.columns, existing, out.dtype, true});
+}
+
+}  // namespace packmul

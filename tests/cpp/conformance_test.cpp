@@ -1,0 +1,258 @@
+// Every kernel of every instruction set against the scalar reference, in guarded buffers.
+#include <cmath>
+
+#include "base/check.h"
+#include "support.h"
+
+namespace packmul::test {
+namespace {
+
+namespace reference = detail::reference;
+
+struct Case {
+  int64_t outputs;
+  int64_t inputs;
+  std::optional<int64_t> group_size = std::nullopt;
+  std::optional<int> axis = 1;
+};
+
+// Whole and narrow panels; rows that end inside a quad, a block and a chunk; every span; groups
+// that are ragged, that straddle rows, and that run along the other axis.
+std::vector<Case> cases() {
+  std::vector<Case> all{{1, 1},        {4, 7},           {33, 576, 128},    {7, 4304},
+                        {16, 64},      {50, 1120, 16},   {17, 200, 48},     {18, 300, 7},
+                        {3, 40, 1},    {20, 1100, 100},  {19, 1061, -1},    {35, 576, 128, {}},
+                        {33, 1077, 64, {}}, {40, 7, 64, {}}, {21, 90, 5, {}}, {300, 37, 32, 0},
+                        {290, 310},    {0, 64},          {5, 0}};
+  for (int64_t size = 32; size <= 4096; size *= 2) {
+    all.push_back({3, 4304, size, size % 3 == 1 ? std::optional(1) : std::nullopt});
+  }
+  return all;
+}
+
+struct Weight {
+  QuantizedTensor q;
+  std::vector<reference::Weight> values;
+};
+
+class Conformance : public EachFormat {
+ protected:
+  template <class Body>
+  static void for_each_weight(const Body& body) {
+    unsigned seed = 0;
+    for (const Case& c : cases()) {
+      ++seed;
+      const Array w = gaussian({c.outputs, c.inputs}, seed, kFloatTypes[seed % 3]);
+      const bool nested = format().family == Family::kCodebook && seed % 2 == 0;
+      const QuantizedTensor q = guarded(quantize(
+          w.view(), format().name,
+          {.group_size = c.group_size, .axis = c.axis, .double_quant = nested}));
+      SCOPED_TRACE(detail::concat(q.shape(), " in groups of ", q.group_size(), ", case ", seed));
+      const Weight weight{q, reference::dequantize(detail::unpack(q.packed()))};
+      for_each_isa([&] { body(weight); });
+    }
+  }
+};
+
+std::vector<float> multiply(Product product, const Array& x, const QuantizedTensor& q,
+                            Precision precision) {
+  const GuardedArray in(x);
+  const GuardedArray out(DType::kFloat32,
+                         {x.shape()[0], q.shape()[product == Product::kLinear ? 0 : 1]});
+  if (product == Product::kLinear) {
+    linear(in.view(), q, out.out, std::nullopt, precision);
+  } else {
+    matmul(in.view(), q, out.out, precision);
+  }
+  return to_floats(out.view());
+}
+
+Array activations(Product product, const QuantizedTensor& q, int64_t rows) {
+  return gaussian({rows, q.shape()[product == Product::kLinear ? 1 : 0]}, rows, kFloatTypes[rows % 3]);
+}
+
+std::vector<reference::Sum> expected(Product product, const Array& x, const Weight& weight) {
+  const std::vector<float> inputs = to_floats(x.view());
+  const int64_t n = weight.q.shape()[0];
+  const int64_t k = weight.q.shape()[1];
+  const bool is_linear = product == Product::kLinear;
+  std::vector<reference::Sum> sums;
+  for (int64_t row = 0; row < x.shape()[0]; ++row) {
+    for (int64_t i = 0; i < (is_linear ? n : k); ++i) {
+      sums.push_back(reference::dot(inputs.data() + row * x.shape()[1], weight.values,
+                                    is_linear ? detail::Slice{i * k, k} : detail::Slice{i, n, k}));
+    }
+  }
+  return sums;
+}
+
+TEST_P(Conformance, TheDefaultMethodPicksTheNearestValue) {
+  const Array w = gaussian({8, 512}, 1);
+  const detail::Parts parts = detail::unpack(quantize(w.view(), format().name).packed());
+  const auto values = reference::dequantize(parts);
+  const detail::ScaleDecoder read = detail::scale_decoder(parts);
+  for (int64_t i = 0; i < w.size(); ++i) {
+    const int64_t group = detail::Grouping(parts.spec).group_of(i);
+    const float offset = format().has_offset() ? read(parts.offsets.data(), group, group) : 0;
+    const float wanted = w.data<float>()[i];
+    for (int code = 0; code < 1 << format().bits; ++code) {
+      // Signed integers leave their lowest code unused, so that they are symmetric.
+      if (format().element == Element::kSigned && format().table[code] < -format().largest) continue;
+      const float other = format().table[code] * read(parts.scales.data(), group, group) + offset;
+      ASSERT_FALSE(std::abs(other - wanted) < std::abs(values[i].value - wanted) - 1e-6) << i;
+    }
+  }
+}
+
+TEST_P(Conformance, DequantizeAndEmbeddingAreBitExact) {
+  for_each_weight([](const Weight& weight) {
+    const Shape& shape = weight.q.shape();
+    for (const DType dtype : kFloatTypes) {
+      std::vector<float> values;
+      for (const auto& w : weight.values) values.push_back(detail::round_to(dtype, w.value));
+      const GuardedArray out(dtype, shape);
+      dequantize(weight.q, out.out);
+      ASSERT_TRUE(same_bits(to_floats(out.view()), values));
+
+      if (shape[0] == 0) continue;
+      const int64_t last = shape[0] - 1;
+      const GuardedArray row(dtype, {shape[1]});
+      embedding({&last, DType::kInt64, {}}, weight.q, row.out);
+      ASSERT_TRUE(same_bits(to_floats(row.view()), std::span(values).last(shape[1])));
+    }
+  });
+}
+
+TEST_P(Conformance, ExactIsWithinItsBound) {
+  for_each_weight([](const Weight& weight) {
+    for (const Product product : {Product::kLinear, Product::kMatmul}) {
+      for (const int64_t rows : {0, 1, 8}) {
+        const Array x = activations(product, weight.q, rows);
+        const std::vector<float> actual = multiply(product, x, weight.q, Precision::kExact);
+        const std::vector<reference::Sum> sums = expected(product, x, weight);
+        for (size_t i = 0; i < sums.size(); ++i) {
+          ASSERT_NEAR(actual[i], sums[i].value, 1e-5 * sums[i].size) << rows << " rows, at " << i;
+        }
+      }
+    }
+  });
+}
+
+// With activations that int8 holds exactly, the only rounding left is the table's. So each element
+// can be checked tightly, which a norm over the whole result would not do.
+TEST_P(Conformance, FastRoundsOnlyActivationsAndTables) {
+  for_each_weight([](const Weight& weight) {
+    const Product product = weight.q.axis() == 0 ? Product::kMatmul : Product::kLinear;
+    const std::vector<float> scales = to_floats(weight.q.scales().view());
+    const bool rounded_table = format().family == Family::kCodebook;
+    for (const int64_t rows : {1, 15}) {
+      const Shape shape = activations(product, weight.q, rows).shape();
+      std::vector<float> values(element_count(shape));
+      for (int64_t i = 0; i < std::ssize(values); ++i) {
+        values[i] = i % shape[1] % 16 == 0 ? 127 : static_cast<float>(i * 7919 % 255 - 127);
+      }
+      const Array x = from_floats(values, shape);
+      const std::vector<float> actual = multiply(product, x, weight.q, Precision::kFast);
+      const std::vector<reference::Sum> sums = expected(product, x, weight);
+      // Half a level of the largest scale on each input, adding up as independent errors do.
+      const float top = scales.empty() ? 0 : *std::max_element(scales.begin(), scales.end());
+      const double table_error = rounded_table ? 3 * 0.5 * top * std::sqrt(shape[1]) : 0;
+      for (size_t i = 0; i < sums.size(); ++i) {
+        ASSERT_NEAR(actual[i], sums[i].value, 1e-5 * sums[i].size + table_error) << "at " << i;
+      }
+    }
+  });
+}
+
+TEST_P(Conformance, FastIsWithinItsBoundOnGaussianInput) {
+  for (const Case& c : {Case{64, 1024}, Case{64, 1024, -1}, Case{64, 1001, 64, {}}}) {
+    const QuantizedTensor q = quantize(gaussian({c.outputs, c.inputs}, 1).view(), format().name,
+                                       {.group_size = c.group_size, .axis = c.axis});
+    const Array x = activations(Product::kLinear, q, 16);
+    const auto sums = expected(Product::kLinear, x, {q, reference::dequantize(detail::unpack(q.packed()))});
+    for_each_isa([&] {
+      const std::vector<float> actual = multiply(Product::kLinear, x, q, Precision::kFast);
+      double error = 0;
+      double size = 0;
+      for (size_t i = 0; i < sums.size(); ++i) {
+        error += std::pow(actual[i] - sums[i].value, 2);
+        size += std::pow(sums[i].value, 2);
+      }
+      EXPECT_LT(std::sqrt(error / size), 0.012);
+    });
+  }
+}
+
+// The extreme codes against the extreme activations is where 16-bit partial sums would overflow.
+TEST_P(Conformance, FastDoesNotSaturate) {
+  for (const uint8_t code : {0, (1 << (format().bits - 1)) - 1, 1 << (format().bits - 1), (1 << format().bits) - 1}) {
+    if (!std::isfinite(format().table[code])) continue;
+    detail::Parts parts = detail::unpack(quantize(gaussian({16, 128}, 1).view(), format().name).packed());
+    std::memset(parts.codes.data(), code, parts.codes.size());
+    const Weight weight{detail::pack(parts), reference::dequantize(parts)};
+    for (const int64_t rows : {1, 20}) {
+      const Array x = from_floats(std::vector<float>(rows * 128, rows == 1 ? 1 : -1), {rows, 128});
+      const auto sums = expected(Product::kLinear, x, weight);
+      for_each_isa([&] {
+        const std::vector<float> actual = multiply(Product::kLinear, x, weight.q, Precision::kFast);
+        for (size_t i = 0; i < sums.size(); ++i) {
+          ASSERT_NEAR(actual[i], sums[i].value, 0.05 * sums[i].size + 1e-3) << "code " << int{code};
+        }
+      });
+    }
+  }
+}
+
+TEST_P(Conformance, KernelsDecodeEveryCodeAndScale) {
+  detail::Parts parts = detail::unpack(quantize(gaussian({256, 1}, 1).view(), format().name).packed());
+  const Array one = from_floats({1}, {1, 1});
+  for (const bool vary_scales : {false, true}) {
+    for (int i = 0; i < 256; ++i) {
+      parts.codes.data<uint8_t>()[i] = vary_scales ? 1 : i % (1 << format().bits);
+      if (vary_scales && format().has_nan_scale()) parts.scales.data<uint8_t>()[i] = i;
+    }
+    const auto values = reference::dequantize(parts);
+    for_each_isa([&] {
+      const auto actual = multiply(Product::kLinear, one, detail::pack(parts), Precision::kExact);
+      for (int i = 0; i < 256; ++i) {
+        if (std::isfinite(values[i].value)) {
+          ASSERT_NEAR(actual[i], values[i].value, 0x1p-23 * values[i].size) << i;
+        } else {
+          ASSERT_TRUE(same_bits(actual[i], values[i].value)) << i;
+        }
+      }
+    });
+  }
+}
+
+TEST_P(Conformance, ARowDependsOnNeitherItsBatchNorTheThreads) {
+  for (const Case& c : {Case{40, 1100}, Case{40, 1077, 64, {}}}) {
+    const QuantizedTensor q = quantize(gaussian({c.outputs, c.inputs}, 1).view(), format().name, {.axis = c.axis});
+    const Array x = gaussian({200, c.inputs}, 2);
+    x.data<float>()[c.inputs + 3] = 1e6F;
+    x.data<float>()[2 * c.inputs + 1070] = detail::kNaN;
+    x.data<float>()[3 * c.inputs] = detail::kInfinity;
+    for_each_isa([&] {
+      for (const Precision precision : {Precision::kExact, Precision::kFast}) {
+        set_num_threads(1);
+        const std::vector<float> all = multiply(Product::kLinear, x, q, precision);
+        for (int64_t i = 0; i < std::ssize(all); ++i) {
+          ASSERT_EQ(std::isfinite(all[i]), i / c.outputs != 2 && i / c.outputs != 3) << i;
+        }
+        set_num_threads(5);
+        for (const int64_t rows : {1, 2, 3, 4, 5, 7, 12, 13, 17, 128}) {
+          const Array some(ArrayView{x.data(), DType::kFloat32, {rows, c.inputs}});
+          ASSERT_TRUE(same_bits(multiply(Product::kLinear, some, q, precision),
+                                std::span(all).first(rows * c.outputs)))
+              << rows << " rows";
+        }
+        set_num_threads(0);
+      }
+    });
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(format_names()), EachFormat::name);
+
+}  // namespace
+}  // namespace packmul::test

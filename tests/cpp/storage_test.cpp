@@ -1,0 +1,107 @@
+// The resident order and the layouts lose nothing, and bad tensors get no further than the checks.
+#include "layout/bitstream.h"
+#include "layout/json.h"
+#include "support.h"
+
+namespace packmul::test {
+namespace {
+
+using Storage = EachFormat;
+
+bool same_bytes(const Array& a, const Array& b) {
+  return a.dtype() == b.dtype() && a.shape() == b.shape() &&
+         std::equal(a.data(), a.data() + a.nbytes(), b.data());
+}
+
+TensorViews views_of(const Tensors& tensors) {
+  TensorViews views;
+  for (const auto& [name, tensor] : tensors) views[name] = tensor.view();
+  return views;
+}
+
+TEST_P(Storage, PackingIsLossless) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 40; ++trial) {
+    Shape shape(1 + random() % 4);
+    for (int64_t& length : shape) length = static_cast<int64_t>(random() % 20);
+    if (trial % 10 == 0) shape = {18, 2 * detail::kPiece + 3};
+    const int axis = static_cast<int>(random() % (shape.size() + 1));
+    const detail::Parts parts(detail::make_spec(
+        "test", format(), shape, kFloatTypes[trial % 3], 1 + random() % 70,
+        axis < std::ssize(shape) ? std::optional(axis) : std::nullopt));
+    for (const Array& array : {parts.codes, parts.scales, parts.offsets}) {
+      const int values = array.data() == parts.codes.data() ? 1 << format().bits : 256;
+      std::generate_n(array.data<uint8_t>(), array.nbytes(), [&] { return random() % values; });
+    }
+    const Tensors saved = to_tensors(detail::pack(parts), "packmul");
+    const detail::Parts back = detail::unpack(from_tensors("packmul", views_of(saved)).packed());
+    ASSERT_TRUE(same_bytes(back.codes, parts.codes)) << trial;
+    ASSERT_TRUE(same_bytes(back.scales, parts.scales)) << trial;
+    ASSERT_TRUE(same_bytes(back.offsets, parts.offsets)) << trial;
+  }
+}
+
+TEST_P(Storage, HoldsLittleMoreThanCodesAndScales) {
+  for (const Shape& shape : {Shape{1, 4096}, Shape{33, 576}}) {
+    const QuantizedTensor q = quantize(gaussian(shape, 1).view(), format().name);
+    const detail::Parts parts = detail::unpack(q.packed());
+    const int64_t needed = element_count(shape) * format().bits / 8 + parts.scales.nbytes() + parts.offsets.nbytes();
+    EXPECT_LE(q.nbytes(), needed + 4 * detail::kLineBytes);
+  }
+}
+
+TEST_P(Storage, LayoutsRoundTripAndRefuseAnyDamagedTensor) {
+  const bool whole_rows = format().family == Family::kInteger;
+  const QuantizedTensor q = quantize(
+      gaussian({5, 256}, 1, DType::kBFloat16).view(), format().name,
+      {.group_size = whole_rows ? kWholeRow : std::min<int64_t>(format().default_group_size, 64),
+       .double_quant = format().family == Family::kCodebook});
+  const ImportOptions options{format().name, q.group_size(), q.shape()};
+  for (const std::string_view layout : layouts()) {
+    SCOPED_TRACE(layout);
+    Tensors tensors;
+    const std::string refusal = error_of([&] { tensors = to_tensors(q, layout); });
+    if (tensors.empty()) {
+      EXPECT_NE(refusal.find("not " + format().name), std::string::npos) << refusal;
+      continue;
+    }
+    const QuantizedTensor back = from_tensors(layout, views_of(tensors), options);
+    EXPECT_TRUE(same_bytes(back.codes(), q.codes()));
+    EXPECT_TRUE(same_bits(to_floats(back.scales().view()), to_floats(q.scales().view())));
+
+    for (const auto& [name, tensor] : tensors) {
+      if (name == "weight.quant_map") continue;  // which bitsandbytes does not read either
+      TensorViews shorter = views_of(tensors);
+      Shape& shape = shorter[name].shape;
+      shape = shape.empty() ? Shape{0} : shape;
+      shape[0] -= shape[0] > 0 ? 1 : 0;
+      EXPECT_THROW(from_tensors(layout, shorter, options), Error) << name;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Storage, testing::ValuesIn(format_names()), EachFormat::name);
+
+TEST(Bitstream, IsLittleEndian) {
+  const std::array<uint8_t, 8> codes{0, 1, 2, 3, 4, 5, 6, 7};
+  const Array packed = detail::pack_bits(Array({codes.data(), DType::kUInt8, {8}}), 3, DType::kUInt32);
+  EXPECT_EQ(packed.data<uint32_t>()[0], 0xFAC688U);
+}
+
+TEST(Json, WritesNumbersAsPythonDoes) {
+  const Array text = detail::RecordWriter().add("a", 2.0).add("b", 9.5e-05).add("c", 1e16).add("d", 0.0001).finish();
+  EXPECT_EQ(std::string(text.data<char>(), text.size()),
+            R"({"a": 2.0, "b": 9.5e-05, "c": 1e+16, "d": 0.0001})");
+  EXPECT_EQ(detail::Record("test", text.view()).number("b"), 9.5e-05);
+}
+
+TEST(Json, RefusesWhatIsMalformed) {
+  for (const std::string_view text :
+       {"", "{", "[]", R"({"a")", R"({"a": })", R"({"a": 1,})", R"({"a": [1.5]})", R"({"a": [[1]]})",
+        R"({"a": "b)", R"({"a": 1} x)", R"({"a": 1e999})", R"({"a": [99999999999999999999]})"}) {
+    EXPECT_THROW(detail::Record("test", {text.data(), DType::kUInt8, {std::ssize(text)}}), Error) << text;
+  }
+}
+
+}  // namespace
+}  // namespace packmul::test

@@ -1,0 +1,110 @@
+import functools
+import json
+import re
+
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+from support import CHECKPOINTS, assert_same_tensors
+from tiny_models import edited, save_model, tensors_of
+
+from packmul._files.store import ShardWriter
+
+FLOAT = CHECKPOINTS / "llama-float"
+
+
+def add_tokenizer(folder, template=None):
+    words = {f"w{i}": i for i in range(96)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_quantize_reports_and_carries_side_files(tmp_path, cli):
+    source = add_tokenizer(save_model("tied", tmp_path / "modèle à plat"), "{{ 1 }}")
+    (source / "pytorch_model.bin").write_bytes(b"weights")
+    report = cli("quantize", source, tmp_path / "out", "--format", "NF4", "--skip", "*.0.mlp.up_proj")
+    assert {p.name for p in source.iterdir()} - {p.name for p in (tmp_path / "out").iterdir()} == {"pytorch_model.bin"}
+    assert "(skipped by '*.0.mlp.up_proj'):\n  model.layers.0.mlp.up_proj.weight\n" in report
+    written = tensors_of(tmp_path / "out")
+    floats = [name for name in written if name.endswith(".weight") and f"{name}.spec" not in written]
+    assert sorted(re.findall(r"^  (\S+)$", report, re.MULTILINE)) == sorted(floats)
+    before, after = (sum(t.nbytes for t in tensors_of(f).values()) for f in (source, tmp_path / "out"))
+    assert f"{before / 1000:.1f} kB -> {after / 1000:.1f} kB" in report.splitlines()[-1]
+
+
+def test_shards(tmp_path, cli, monkeypatch):
+    cli("quantize", FLOAT, tmp_path / "whole")
+    small = functools.partial(ShardWriter, shard_bytes=50_000)
+    monkeypatch.setattr("packmul._files.rewrite.ShardWriter", small)
+    cli("quantize", FLOAT, tmp_path / "sharded")
+    assert len(list((tmp_path / "sharded").glob("model-*-of-00004.safetensors"))) == 4
+    assert_same_tensors(tensors_of(tmp_path / "sharded"), tensors_of(tmp_path / "whole"))
+    assert cli("inspect", tmp_path / "sharded") == cli("inspect", tmp_path / "whole")
+    (tmp_path / "sharded/model-00002-of-00004.safetensors").unlink()
+    assert re.search("00002.* is missing", cli("inspect", tmp_path / "sharded", fails=True))
+
+
+def test_inspect(cli):
+    summary = json.loads(cli("inspect", CHECKPOINTS / "llama-mlx-4bit", "--json"))
+    assert (summary["layout"], summary["formats"]) == ("mlx", {"affine4": 16, "bfloat16": 5})
+    assert summary["parameters"] == sum(tensor.size for tensor in tensors_of(FLOAT).values())
+    table = cli("inspect", CHECKPOINTS / "llama-bnb-fp4")
+    assert re.search(r"layers.1.mlp.down_proj.weight +128 x 192 +fp4 +64 +14.0 kB", table)
+
+
+def test_names_from_files_cannot_control_the_terminal(tmp_path, cli):
+    folder = edited(FLOAT, tmp_path / "m", lambda t: t.update({"\x1b[2Jx": np.zeros(1, "f")}))
+    for output in (cli("inspect", folder), cli("quantize", folder, tmp_path / "out")):
+        assert "\\x1b[2Jx" in output
+
+
+@pytest.mark.parametrize(("template", "prompt_tokens"), [(None, 2), ("w7 {{ messages[0].content }} w8", 4)])
+def test_generate(template, prompt_tokens, tmp_path, cli):
+    source = add_tokenizer(save_model("llama", tmp_path / "float"), template)
+    cli("quantize", source, tmp_path / "packed", "--format", "nf4")
+    options = ("--prompt", "w3 w4", "--max-new-tokens", 5)
+    text, speed = cli("generate", tmp_path / "packed", *options).splitlines()
+    assert re.fullmatch(r"( ?w\d+){5}", text)
+    assert re.fullmatch(rf"\[{prompt_tokens} prompt tokens .* 5 new tokens at [\d.]+ tokens/s\]", speed)
+    assert cli("generate", source, "--format", "nf4", *options).startswith(text)
+
+
+def test_failures_are_one_line_and_leave_nothing(tmp_path, cli, monkeypatch):
+    def spoil(tensors):
+        tensors["model.layers.1.self_attn.v_proj.weight"][2, 7] = np.nan
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    nan, cut = edited(FLOAT, tmp_path / "nan", spoil), edited(FLOAT, tmp_path / "cut")
+    (cut / "model.safetensors").write_bytes((FLOAT / "model.safetensors").read_bytes()[:-9])
+    out = tmp_path / "results" / "out"
+    out.parent.mkdir()
+    for arguments, message in [
+        ((tmp_path / "absent", out), "absent: no such folder"),
+        (("nobody/nothing", out), "nobody/nothing is not a folder"),
+        ((FLOAT, out, "--format", "afine4"), "did you mean 'affine4'"),
+        ((FLOAT, out, "--skip", "*.typo"), "matches no module"),
+        ((FLOAT, out, "--group-size", "x"), "--group-size"),
+        ((nan, out), r"v_proj.weight: .* NaN at index \[2, 7\]"),
+        ((nan, out, "--skip", "*.v_proj"), r"v_proj.weight: .* NaN at index \[2, 7\]"),
+        ((cut, out), "model.safetensors is damaged"),
+        ((CHECKPOINTS / "llama-mlx-4bit", out), "already quantized"),
+    ]:
+        assert re.search(message, cli("quantize", *arguments, fails=True))
+        assert not list(out.parent.iterdir())
+    assert "no tokenizer" in cli("generate", FLOAT, "--prompt", "x", fails=True)
+
+
+def test_an_output_is_replaced_only_when_asked_and_never_the_input(tmp_path, cli):
+    source, out = edited(FLOAT, tmp_path / "source"), tmp_path / "out"
+    cli("quantize", source, out)
+    assert "--overwrite" in cli("quantize", source, out, fails=True)
+    cli("quantize", source, out, "--skip", "*.typo", "--overwrite", fails=True)
+    assert "affine4" in cli("inspect", out)
+    cli("quantize", source, out, "--format", "nf4", "--overwrite")
+    assert "nf4" in cli("inspect", out)
+    for unsafe in (source, tmp_path):
+        assert "holds the input" in cli("quantize", source, unsafe, "--overwrite", fails=True)

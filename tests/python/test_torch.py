@@ -1,0 +1,116 @@
+"""The registered operators and the modules."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+
+import packmul
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def layer(format="affine4", **options):
+    return packmul.nn.Linear(packmul.quantize(torch.randn(24, 100), format), torch.randn(24), **options)
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_gradients_are_exact_and_save_no_floats(precision):
+    packed = layer(precision=precision)
+    w = packmul.dequantize(packed.quantized)
+    x, grad = torch.randn(2, 3, 100, requires_grad=True), torch.randn(2, 3, 24)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = packed(x)
+    assert [tensor.data_ptr() for tensor in saved] == [packed.weight.data_ptr()]
+    y.backward(grad)
+    torch.testing.assert_close(x.grad, grad @ w)
+    torch.testing.assert_close(packed.bias.grad, grad.sum((0, 1)))
+
+    z = grad.clone().requires_grad_()
+    packmul.matmul(z, packed.quantized, precision).backward(x.detach())
+    torch.testing.assert_close(z.grad, x.detach() @ w.T)
+
+
+def test_operators_pass_opcheck():
+    weight = layer().weight
+    packed = (weight.data, weight.spec)
+    x, y, bias = (torch.randn(shape, requires_grad=True) for shape in ((3, 100), (3, 24), (24,)))
+    torch.library.opcheck(torch.ops.packmul.linear, (x, *packed, bias, "fast"))
+    torch.library.opcheck(torch.ops.packmul.linear, (x, *packed, None, "exact"))
+    torch.library.opcheck(torch.ops.packmul.matmul, (y, *packed, "exact"))
+    torch.library.opcheck(torch.ops.packmul.embedding, (torch.tensor([[1, 2]]), *packed, None))
+    for method in (None, "brevitas"):
+        settings = ("mxfp4", None, -1, method, None, None, "weight")
+        torch.library.opcheck(torch.ops.packmul.fake_quantize, (x, *settings))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiles_whole_before_ever_running(backend):
+    first = layer("nf4")
+    table = packmul.nn.Embedding(first.weight)
+    q = packmul.quantize(torch.randn(24, 24), "mxfp4")
+
+    def forward(x, ids):
+        hidden = first(packmul.fake_quantize(x, "int8") + table(ids))
+        return packmul.matmul(packmul.linear(hidden, q), q) + packmul.embedding(ids, q)
+
+    x, ids = torch.randn(3, 100, requires_grad=True), torch.tensor([5, 0, 23])
+    compiled = torch.compile(forward, fullgraph=True, backend=backend)(x, ids)
+    eager = forward(x, ids)
+    assert torch.equal(compiled, eager)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (compiled, eager)))
+
+
+def test_autocast_and_checkpointing():
+    packed, x = layer(), torch.randn(3, 100, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = torch.utils.checkpoint.checkpoint(packed, x, use_reentrant=False)
+    assert y.dtype == torch.bfloat16
+    assert torch.equal(y, packed(x.bfloat16()))
+    y.sum().backward()
+    expected = packmul.dequantize(packed.quantized).sum(0).expand(3, -1)
+    torch.testing.assert_close(x.grad, expected, rtol=2**-7, atol=1e-5)
+
+
+def test_copies_are_portable_and_independent():
+    packed, x = layer("nvfp4"), torch.randn(3, 100)
+    expected = packed(x)
+    resident = packed.weight.numpy().tobytes()[-256:]
+    assert resident not in pickle.dumps(packed)
+
+    file = io.BytesIO()
+    torch.save(packed.state_dict(), file)
+    file.seek(0)
+    fresh = layer()
+    fresh.load_state_dict(torch.load(file, weights_only=True))
+    copies = [fresh, copy.deepcopy(packed), pickle.loads(pickle.dumps(packed))]
+    packed.load_state_dict(layer().state_dict())
+    for each in copies:
+        assert torch.equal(each.half().float().quantized.codes(), copies[1].quantized.codes())
+        torch.testing.assert_close(each(x), expected, rtol=0, atol=2e-3)  # the bias was halved
+
+
+def test_a_state_dict_that_does_not_fit_is_refused():
+    packed = layer()
+    narrow = packmul.nn.Linear(packmul.quantize(torch.randn(24, 64), "nf4"), torch.randn(24))
+    for other in (narrow, torch.nn.Linear(100, 24)):
+        with pytest.raises(RuntimeError, match="weight must be a packed weight that fits"):
+            packed.load_state_dict(other.state_dict())
+    assert packed.load_state_dict({"bias": torch.ones(24)}, strict=False).missing_keys == ["weight"]
+    assert list(dict(packed.named_parameters())) == ["weight", "bias"]
+
+
+def test_bad_tensors():
+    packed = layer()
+    with pytest.raises(TypeError, match=r"not torch\.float64"):
+        packed(torch.zeros(100, dtype=torch.float64))
+    with pytest.raises(ValueError, match="but its storage has 10"):
+        torch.ops.packmul.linear(torch.zeros(100), packed.weight[:10], packed.weight.spec, None, "fast")
+    with pytest.raises(ValueError, match="is on meta"):
+        packmul.quantize(torch.zeros(4, 64, device="meta"), "nf4")
