@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
 from ggml import Graph
 from harness import Step
-from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 

@@ -57,12 +57,13 @@ using bindings::view_of;
 
 void bind_descriptions(nb::module_& m) {
   nb::class_<Spec>(m, "Spec")
-      .def("__init__",
-           [](Spec* self, std::string_view text) {
-             const ArrayView record{text.data(), DType::kUInt8, {std::ssize(text)}};
-             new (self) Spec{std::make_shared<detail::Geometry>(detail::read_spec("spec", record))};
-           },
-           "text"_a)
+      .def(
+          "__init__",
+          [](Spec* self, std::string_view text) {
+            const ArrayView record{text.data(), DType::kUInt8, {std::ssize(text)}};
+            new (self) Spec{std::make_shared<detail::Geometry>(detail::read_spec("spec", record))};
+          },
+          "text"_a)
       .def_prop_ro("format", [](const Spec& s) { return s.fields().format->name; })
       .def_prop_ro("shape", [](const Spec& s) { return s.fields().shape; })
       .def_prop_ro("dtype", [](const Spec& s) { return name_of(s.fields().dtype); })

@@ -51,7 +51,9 @@ def __getattr__(name: str) -> Any:
     if name == "nn":
         return _extras.load("packmul.nn", needs="torch", purpose="packmul.nn")
     if name in ("PackmulConfig", "from_pretrained"):
-        module = _extras.load("packmul._hf.loading", needs="transformers", purpose=f"packmul.{name}")
+        module = _extras.load(
+            "packmul._hf.loading", needs="transformers", purpose=f"packmul.{name}"
+        )
         return getattr(module, name)
     if name == "merge_and_requantize":
         return getattr(_extras.load("packmul._peft", needs="peft", purpose=f"packmul.{name}"), name)

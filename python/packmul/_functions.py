@@ -34,7 +34,9 @@ def quantize(
         rounding: How method "bitsandbytes" picks 8-bit codes: "nearest" or "grid".
         tensor_scale: nvfp4's scale for the whole array; 1 for none. By default it is computed.
     """
-    options = make_options(group_size, axis, method, double_quant, scale_rule, rounding, tensor_scale)
+    options = make_options(
+        group_size, axis, method, double_quant, scale_rule, rounding, tensor_scale
+    )
     spec, storage = _core.quantize(to_core(w, "quantize: w"), format, options)
     return QuantizedTensor(spec, from_core(storage, as_torch=is_torch(w)))
 
@@ -119,6 +121,8 @@ def fake_quantize(
         return simulation.fake_quantize(x, *settings, role)
     x = as_numpy(x, "fake_quantize: x")
     out = np.empty(x.shape, x.dtype)
-    options = make_options(group_size, axis, method, scale_rule=scale_rule, tensor_scale=tensor_scale)
+    options = make_options(
+        group_size, axis, method, scale_rule=scale_rule, tensor_scale=tensor_scale
+    )
     _core.fake_quantize(to_core(x, "fake_quantize: x"), format, options, to_core(out, "out"))
     return out

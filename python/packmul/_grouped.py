@@ -42,7 +42,9 @@ def gmm(
         out_dtype: By default that of `lhs`.
     """
     if grad_format is not None and grad_format.lower() not in _GRADIENT_FORMATS:
-        raise ValueError(f"gmm: grad_format must be one of {_GRADIENT_FORMATS}, not {grad_format!r}")
+        raise ValueError(
+            f"gmm: grad_format must be one of {_GRADIENT_FORMATS}, not {grad_format!r}"
+        )
     spec, values = (rhs._spec, rhs._storage) if isinstance(rhs, QuantizedTensor) else (None, rhs)
     dtype = None if out_dtype is None else float_name(out_dtype, "gmm: out_dtype")
     offset = operator.index(group_offset)
@@ -119,13 +121,17 @@ def tgmm(
 
 def gmm_shape(lhs: Any, rhs: Any, transpose_rhs: bool) -> tuple[int, int]:
     if len(lhs) != 2 or len(rhs) != 3:
-        raise ValueError(f"gmm: lhs must have 2 axes and rhs 3, not shapes {list(lhs)} and {list(rhs)}")
+        raise ValueError(
+            f"gmm: lhs must have 2 axes and rhs 3, not shapes {list(lhs)} and {list(rhs)}"
+        )
     return lhs[0], rhs[1 if transpose_rhs else 2]
 
 
 def tgmm_shape(lhs: Any, rhs: Any, groups: int, wanted: int | None) -> tuple[int, int, int]:
     if len(lhs) != 2 or len(rhs) != 2:
-        raise ValueError(f"tgmm: lhs and rhs must have 2 axes, not shapes {list(lhs)} and {list(rhs)}")
+        raise ValueError(
+            f"tgmm: lhs and rhs must have 2 axes, not shapes {list(lhs)} and {list(rhs)}"
+        )
     if wanted is not None and not 0 <= wanted <= groups:
         raise ValueError(f"tgmm: num_actual_groups must be from 0 to {groups}, not {wanted}")
     return groups if wanted is None else wanted, lhs[0], rhs[1]

@@ -34,7 +34,9 @@ class _OnPacked:
             name = "DoRA" if config.use_dora else "this variant of LoRA"
             raise ValueError(f"packmul does not support {name} on packed weights; use plain LoRA")
         if start not in (True, False, "gaussian"):
-            raise ValueError(f"init_lora_weights={start!r} needs float weights, but these are packed")
+            raise ValueError(
+                f"init_lora_weights={start!r} needs float weights, but these are packed"
+            )
         super().update_layer(*args, config=config, **kwargs)  # type: ignore[misc]
 
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
@@ -98,7 +100,9 @@ class ParamWrapper(_OnPacked, lora.ParamWrapper):  # type: ignore[misc]
     def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:
         adapters = self.get_base_layer().adapters
         adapters[self.parameter_name] = [
-            functools.partial(self._low_rank, name) for name in active_adapters if name in self.lora_A
+            functools.partial(self._low_rank, name)
+            for name in active_adapters
+            if name in self.lora_A
         ]
         try:
             yield
@@ -142,7 +146,9 @@ def merge_and_requantize(model: Any) -> tuple[Any, dict[str, float]]:
     but leaves the merged weights in float.
     """
     lost = {}
-    layers = [(path, m) for path, m in model.get_base_model().named_modules() if isinstance(m, _OnPacked)]
+    layers = [
+        (path, m) for path, m in model.get_base_model().named_modules() if isinstance(m, _OnPacked)
+    ]
     for path, layer in layers:
         any_layer: Any = layer
         if not any_layer.merged:
@@ -178,12 +184,16 @@ def _choose_our_layers() -> None:
     ours = {Linear: LinearLora, Embedding: EmbeddingLora, Experts: ParamWrapper}
 
     @functools.wraps(create)
-    def create_for_packed(self: Any, config: Any, name: str, target: Any, *args: Any, **kwargs: Any) -> Any:
+    def create_for_packed(
+        self: Any, config: Any, name: str, target: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         base = target.get_base_layer() if hasattr(target, "base_layer") else target
         if not isinstance(base, PackedModule):
             return create(self, config, name, target, *args, **kwargs)
         if isinstance(base, Experts) != bool(kwargs.get("parameter_name")):
-            raise ValueError("name packed experts in target_parameters, and other layers in target_modules")
+            raise ValueError(
+                "name packed experts in target_parameters, and other layers in target_modules"
+            )
         # Preparing a model for training casts its parameters without telling its modules.
         base.float_dtype = getattr(self.model, "dtype", base.float_dtype)
         theirs = config._custom_modules

@@ -80,7 +80,9 @@ class QuantizedTensor:
         offsets = _core.offsets(*self._handle())
         return None if offsets is None else self._result(offsets)
 
-    def to_tensors(self, layout: str = "packmul", *, swizzled_scales: bool = False) -> dict[str, Array]:
+    def to_tensors(
+        self, layout: str = "packmul", *, swizzled_scales: bool = False
+    ) -> dict[str, Array]:
         """Copy the codes and scales, unchanged, into a tool's own names and packing."""
         tensors = _core.to_tensors(*self._handle(), layout, swizzled_scales)
         return {name: self._result(tensor) for name, tensor in tensors.items()}

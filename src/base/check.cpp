@@ -78,8 +78,8 @@ std::vector<int64_t> read_integers(std::string_view op, std::string_view what,
   }
   std::vector<int64_t> values(element_count(array.shape));
   for (int64_t i = 0; i < std::ssize(values); ++i) {
-    values[i] = array.dtype == DType::kInt32 ? load<int32_t>(array.data, i)
-                                             : load<int64_t>(array.data, i);
+    values[i] =
+        array.dtype == DType::kInt32 ? load<int32_t>(array.data, i) : load<int64_t>(array.data, i);
   }
   return values;
 }

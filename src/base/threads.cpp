@@ -44,11 +44,12 @@ State& state() {
 
 // Threads don't survive a fork, and their locks may be held, so the child abandons the old pool.
 // This is registered on loading because the parent may use OpenMP without ever calling us.
-[[maybe_unused]] const int kForkHandler = pthread_atfork([] { state(); }, nullptr, [] {
-  state().forked = true;
-  state().omp_parallel = nullptr;
-  state().pool = new Pool;
-});
+[[maybe_unused]] const int kForkHandler = pthread_atfork([] { state(); }, nullptr,
+                                                         [] {
+                                                           state().forked = true;
+                                                           state().omp_parallel = nullptr;
+                                                           state().pool = new Pool;
+                                                         });
 
 class Loop {
  public:

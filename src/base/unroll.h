@@ -6,6 +6,8 @@
 
 #define PACKMUL_INLINE [[gnu::always_inline]] inline
 #define PACKMUL_INLINE_LAMBDA __attribute__((always_inline))
+/// Before a short loop over arrays that are meant to live in registers.
+#define PACKMUL_UNROLLED _Pragma("GCC unroll 32")
 
 namespace packmul::detail {
 

@@ -39,7 +39,12 @@ Activations Activations::floats(const Kernels& kernels, const Matrix& x) {
 }
 
 Activations Activations::rounded(const Kernels& kernels, const Matrix& x, int span) {
+  static_assert(kFastChunk / kPatch <= 16);
   Activations result(x.rows, x.columns, span);
+  result.leftovers_.reset(
+      new std::byte[x.rows * result.stride_]);  // NOLINT(modernize-make-unique): not zeroed
+  result.chunks_ = ceil_div(result.padded_, kFastChunk);
+  result.patched_.resize(x.rows * result.chunks_);
   parallel_ranges(x.rows, x.columns, [&](int64_t begin, int64_t end) {
     alignas(kCacheLine) std::array<float, kFastChunk> values;
     for (int64_t row = begin; row < end; ++row) {
@@ -50,35 +55,94 @@ Activations Activations::rounded(const Kernels& kernels, const Matrix& x, int sp
             values.data(), count / span,
             &result.data_[row * result.stride_ + result.bytes_before(first)]);
       }
+      result.round_leftovers(kernels, x, row);
     }
   });
   return result;
+}
+
+void Activations::round_leftovers(const Kernels& kernels, const Matrix& x, int64_t row) {
+  // Against the geometric mean of the row's scales. On SmolLM2-135M and GPT-2, this patches about a
+  // tenth of the spans. Gaussian rows have none.
+  constexpr float kStandsOut = 2.5F;
+  const int64_t span_bytes = rounded_bytes(span_, span_);
+  const int64_t spans = padded_ / span_;
+  const std::byte* rounded = &data_[row * stride_];
+  const auto scale_of = [&](int64_t span) {
+    return load<SpanHeader>(rounded + span * span_bytes).scale;
+  };
+  int64_t logarithms = 0;  // a float's bits are close enough to one
+  int64_t nonzero = 0;
+  for (int64_t span = 0; span < spans; ++span) {
+    logarithms += bits_of(scale_of(span));
+    nonzero += scale_of(span) != 0 ? 1 : 0;
+  }
+  if (nonzero == 0) return;
+  const float threshold = kStandsOut * from_bits(static_cast<uint32_t>(logarithms / nonzero));
+
+  for (int64_t span = 0; span < spans; ++span) {
+    if (!(scale_of(span) > threshold)) continue;
+    const int64_t first = span * span_ / kPatch * kPatch;
+    const int64_t count = std::min<int64_t>(kPatch, padded_ - first);
+    alignas(kCacheLine) std::array<float, kPatch> left;
+    widen_padded(kernels, x, row, first, count, left.data());
+    for (int64_t done = 0; done < count; done += span_) {
+      span = (first + done) / span_;
+      const float scale = scale_of(span);
+      const auto* values =
+          reinterpret_cast<const int8_t*>(rounded + span * span_bytes + sizeof(SpanHeader));
+      for (int i = 0; i < span_; ++i) left[done + i] -= scale * static_cast<float>(values[i]);
+    }
+    kernels.round[span_index(span_)](left.data(), count / span_,
+                                     &leftovers_[row * stride_ + bytes_before(first)]);
+    patched_[row * chunks_ + first / kFastChunk] |= 1 << first % kFastChunk / kPatch;
+  }
+}
+
+void Activations::find_patches(int64_t first, int64_t count, int64_t input,
+                               std::vector<Patch>& patches) const {
+  patches.clear();
+  if (patched_.empty()) return;
+  const uint16_t* masks = &patched_[input / kFastChunk];
+  unsigned any = 0;
+  for (int64_t row = first; row < first + count; ++row) any |= masks[row * chunks_];
+  for (; any != 0; any &= any - 1) {
+    const int bit = std::countr_zero(any);
+    bool continues = false;
+    for (int64_t row = first; row < first + count; ++row) {
+      const bool patched = (masks[row * chunks_] >> bit & 1) != 0;
+      if (patched && !continues) patches.push_back({input + bit * kPatch, row, 0});
+      if (patched) ++patches.back().rows;
+      continues = patched;
+    }
+  }
 }
 
 Activations Activations::transposed(const Kernels& kernels, const Matrix& x) {
   Activations result(x.columns, x.rows, 0);
   // Strips of `x` are wide enough to read well from memory.
   const int64_t strips = ceil_div(x.columns, kFloatChunk);
-  parallel_ranges(strips * result.padded_ / kLanes, kLanes * kFloatChunk, [&](int64_t begin, int64_t end) {
-    alignas(kCacheLine) std::array<float, kLanes * kFloatChunk> staged{};
-    std::array<FloatLine, kLanes> turned;
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t row = i % (result.padded_ / kLanes) * kLanes;
-      const int64_t column = i / (result.padded_ / kLanes) * kFloatChunk;
-      const int64_t count = std::min<int64_t>(kFloatChunk, x.columns - column);
-      for (int64_t r = 0; r < kLanes; ++r) {
-        if (row + r < x.rows) {
-          widen_padded(kernels, x, row + r, column, count, &staged[r * kFloatChunk]);
-        } else {
-          std::fill_n(&staged[r * kFloatChunk], count, 0.0F);
+  parallel_ranges(
+      strips * result.padded_ / kLanes, kLanes * kFloatChunk, [&](int64_t begin, int64_t end) {
+        alignas(kCacheLine) std::array<float, kLanes * kFloatChunk> staged{};
+        std::array<FloatLine, kLanes> turned;
+        for (int64_t i = begin; i < end; ++i) {
+          const int64_t row = i % (result.padded_ / kLanes) * kLanes;
+          const int64_t column = i / (result.padded_ / kLanes) * kFloatChunk;
+          const int64_t count = std::min<int64_t>(kFloatChunk, x.columns - column);
+          for (int64_t r = 0; r < kLanes; ++r) {
+            if (row + r < x.rows) {
+              widen_padded(kernels, x, row + r, column, count, &staged[r * kFloatChunk]);
+            } else {
+              std::fill_n(&staged[r * kFloatChunk], count, 0.0F);
+            }
+          }
+          for (int64_t c = 0; c < count; ++c) {
+            if (c % kLanes == 0) kernels.transpose(&staged[c], kFloatChunk, turned.data());
+            store(&result.data_[(column + c) * result.stride_], row / kLanes, turned[c % kLanes]);
+          }
         }
-      }
-      for (int64_t c = 0; c < count; ++c) {
-        if (c % kLanes == 0) kernels.transpose(&staged[c], kFloatChunk, turned.data());
-        store(&result.data_[(column + c) * result.stride_], row / kLanes, turned[c % kLanes]);
-      }
-    }
-  });
+      });
   return result;
 }
 
@@ -89,12 +153,14 @@ Activations Activations::from_codes(const Parts& x, int span) {
   parallel_ranges(x.spec.shape[0], columns, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       std::byte* to = &result.data_[row * result.stride_];
-      for (int64_t first = 0; first < result.padded_; first += span, to += rounded_bytes(span, span)) {
+      for (int64_t first = 0; first < result.padded_;
+           first += span, to += rounded_bytes(span, span)) {
         const uint8_t* __restrict codes = x.codes.data<uint8_t>() + row * columns + first;
         auto* __restrict values = reinterpret_cast<int8_t*>(to + sizeof(SpanHeader));
         const int64_t real = std::clamp<int64_t>(columns - first, 0, span);
         int sum = 0;
-        for (int64_t i = 0; i < real; ++i) sum += values[i] = static_cast<int8_t>((codes[i] ^ sign) - sign);
+        for (int64_t i = 0; i < real; ++i)
+          sum += values[i] = static_cast<int8_t>((codes[i] ^ sign) - sign);
         std::fill(values + real, values + span, 0);
         const float scale = x.scales.data<float>()[row];
         store(to, 0, SpanHeader{scale, scale * static_cast<float>(sum)});

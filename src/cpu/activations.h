@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "cpu/kernels.h"
 
@@ -15,6 +16,19 @@ struct Matrix {
   DType dtype;
   int64_t rows;
   int64_t columns;
+};
+
+/// Real models have a few channels far larger than the rest, and a span that holds one rounds its
+/// neighbours coarsely: enough to raise GPT-2's perplexity by 8%. So where a span's scale stands
+/// out from its row's, what rounding left over is rounded in turn, and multiplied in a second pass.
+/// This is done for `kPatch` inputs at a time.
+inline constexpr int kPatch = 64;
+
+/// Consecutive rows that have leftovers for the same inputs.
+struct Patch {
+  int64_t input;
+  int64_t first_row;
+  int64_t rows;
 };
 
 /// Each row is padded with zeros to whole blocks.
@@ -32,7 +46,16 @@ class Activations {
     return {data_.get() + first * stride_ + bytes_before(input), stride_, count};
   }
 
+  /// The patches among some rows, in the chunk that starts at `input`, in order of input.
+  void find_patches(int64_t first, int64_t count, int64_t input, std::vector<Patch>& patches) const;
+
+  Rows leftovers(const Patch& patch) const {
+    return {leftovers_.get() + patch.first_row * stride_ + bytes_before(patch.input), stride_,
+            patch.rows};
+  }
+
  private:
+  void round_leftovers(const Kernels& kernels, const Matrix& x, int64_t row);
   Activations(int64_t rows, int64_t columns, int span);
 
   int64_t bytes_before(int64_t input) const {
@@ -43,6 +66,9 @@ class Activations {
   int64_t padded_;
   int64_t stride_;
   std::unique_ptr<std::byte[]> data_;
+  std::unique_ptr<std::byte[]> leftovers_;  // laid out like `data_`, but written only where patched
+  int64_t chunks_ = 0;
+  std::vector<uint16_t> patched_;  // for each chunk of each row, a bit for each `kPatch` inputs
 };
 
 }  // namespace packmul::detail::cpu

@@ -61,7 +61,8 @@ DenseOperand dense_operand(const Kernels& kernels, const Matrix& first, bool tra
                               ((matrix * first.rows + row) * first.columns + column) * size;
             // Runs are too short for the hardware to see what comes next.
             const std::byte* later = run + (transposed ? kLanes : 8) * first.columns * size;
-            for (int64_t at = 0; at < count * size; at += kCacheLine) __builtin_prefetch(later + at);
+            for (int64_t at = 0; at < count * size; at += kCacheLine)
+              __builtin_prefetch(later + at);
             kernels.widen(run, first.dtype, count, to);
           },
           transposed};
@@ -78,7 +79,8 @@ void multiply_dense(const Kernels& kernels, const Activations& x, const DenseOpe
 void multiply_within_groups(const Kernels& kernels, const Activations& x, int64_t x_rows,
                             const Matrix& rhs, std::span<const Segment> groups, const Output& out) {
   std::vector<Segment> results;
-  for (const Segment& group : groups) results.push_back({group.matrix * x_rows, x_rows, group.matrix});
+  for (const Segment& group : groups)
+    results.push_back({group.matrix * x_rows, x_rows, group.matrix});
   const DenseOperand operand = dense_operand(kernels, rhs, false);
   const int64_t usual_depth = rhs.rows / std::max<int64_t>(std::ssize(groups), 1);
   run_product(kernels, results, usual_depth, 4, out, [&](const Task& task, Scratch& scratch) {

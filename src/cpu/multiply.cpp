@@ -19,8 +19,9 @@ class PackedProduct {
                            : plan_.decoder->exact_packed;
     for (int64_t tile = 0; tile < task.tiles; ++tile) {
       for (int64_t input = 0; input < geometry_.columns; input += kFastChunk) {
-        kernel(reader_.read(panel(task, tile), input, kFastChunk, scratch), rows(task, input),
-               task.sums(scratch, tile));
+        x_.find_patches(task.segment.first_row, task.segment.rows, input, scratch.patches);
+        apply(kernel, reader_.read(panel(task, tile), input, kFastChunk, scratch),
+              geometry_.spec.format->bits, {task, tile, input}, scratch);
       }
     }
   }
@@ -32,6 +33,7 @@ class PackedProduct {
     auto* after = reinterpret_cast<std::byte*>(scratch.second_tile.data());
     const auto zero = static_cast<uint8_t>(plan_.decoding->levels.zero - plan_.decoder->level_bias);
     for (int64_t input = 0; input < geometry_.columns; input += kFastChunk) {
+      x_.find_patches(task.segment.first_row, task.segment.rows, input, scratch.patches);
       for (int64_t tile = 0; tile < task.tiles; ++tile) {
         Weights weights = reader_.read(panel(task, tile), input, kFastChunk, scratch);
         plan_.decoder->expand_levels(weights, levels);
@@ -39,11 +41,11 @@ class PackedProduct {
         if (plan_.ragged) {
           plan_.kernels->split_levels(weights.depth / kBlock, scratch.boundaries.data(), zero,
                                       levels, after);
-          kernel(weights, rows(task, input), task.sums(scratch, tile));
+          apply(kernel, weights, 8, {task, tile, input}, scratch);
           weights.lines = after;
           ++weights.scales;
         }
-        kernel(weights, rows(task, input), task.sums(scratch, tile));
+        apply(kernel, weights, 8, {task, tile, input}, scratch);
       }
     }
   }
@@ -81,6 +83,27 @@ class PackedProduct {
   }
 
  private:
+  struct Place {
+    const Task& task;
+    int64_t tile;
+    int64_t input;
+  };
+
+  // One chunk of one panel, whose lines hold `bits` for each weight: all rows, then the patches.
+  void apply(Multiply* kernel, const Weights& weights, int bits, const Place& at,
+             Scratch& scratch) const {
+    FloatLine* sums = at.task.sums(scratch, at.tile);
+    kernel(weights, rows(at.task, at.input), sums);
+    for (const Patch& patch : scratch.patches) {
+      const int64_t skipped = patch.input - at.input;
+      Weights part = weights;
+      part.lines += skipped / kBlock * bits * kLineBytes;
+      part.scales += skipped / kPatch * spans_per_patch_;
+      part.depth = std::min<int64_t>(kPatch, weights.depth - skipped);
+      kernel(part, x_.leftovers(patch), sums + (patch.first_row - at.task.segment.first_row));
+    }
+  }
+
   Panel panel(const Task& task, int64_t tile) const {
     return geometry_.panel(task.segment.matrix, task.first_tile + tile);
   }
@@ -93,6 +116,7 @@ class PackedProduct {
   const Activations& x_;
   const Geometry& geometry_;
   PanelReader reader_;
+  int spans_per_patch_ = kPatch / plan_.span;
 };
 
 }  // namespace

@@ -50,7 +50,10 @@ Decoding table_decoding(const Format& format) {
 Decoding make_decoding(const Format& format) {
   if (format.element == Element::kUnsigned || format.element == Element::kSigned) {
     const int zero = format.element == Element::kSigned ? 1 << (format.bits - 1) : 0;
-    return {static_cast<Decoder>(format.bits - 1), {.zero = zero}, {format.table[1], 0}, {format.table[1], zero}};
+    return {static_cast<Decoder>(format.bits - 1),
+            {.zero = zero},
+            {format.table[1], 0},
+            {format.table[1], zero}};
   }
   if (format.bits == 4) return table_decoding(format);
   constexpr std::array kByExponentBits{Decoder::kE2M3, Decoder::kE3M2, Decoder::kE4M3,
@@ -72,7 +75,8 @@ std::string_view obstacle_to_fast(const KernelPlan& plan, const Spec& spec) {
   if (plan.direction == Direction::kAcrossGroups) {
     return "fast needs groups along the summed axis";
   }
-  if (plan.decoder->expand_levels == nullptr) return "this format's table does not fit 8-bit levels";
+  if (plan.decoder->expand_levels == nullptr)
+    return "this format's table does not fit 8-bit levels";
   if (plan.ragged && (plan.span < kBlock || spec.format->has_offset())) {
     return "fast needs groups that start on multiples of 16 inputs";
   }

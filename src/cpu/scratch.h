@@ -4,7 +4,9 @@
 #include <array>
 #include <cstddef>
 #include <memory>
+#include <vector>
 
+#include "cpu/activations.h"
 #include "cpu/kernels.h"
 
 namespace packmul::detail::cpu {
@@ -30,6 +32,7 @@ struct alignas(kCacheLine) Scratch {
   std::array<FloatLine, kMostSpans> sampled_scales;
   std::array<FloatLine, kMostSpans> sampled_offsets;
   std::array<Boundary, kMostSpans> boundaries;
+  std::vector<Patch> patches;
 };
 
 inline Weights float_tile(const Scratch::Tile& tile, int64_t depth) {

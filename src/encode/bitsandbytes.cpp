@@ -71,7 +71,8 @@ float mean_as_torch(std::span<const float> values) {
   for (; next + lanes <= values.size(); next += lanes) add(sum, &values[next], lanes);
   for (size_t vector = 1; vector < 4; ++vector) add(sum, sum + vector * lanes, lanes);
   const std::span<const float> rest = values.subspan(next);
-  const float total = std::accumulate(sum, sum + lanes, std::accumulate(rest.begin(), rest.end(), 0.0F));
+  const float total =
+      std::accumulate(sum, sum + lanes, std::accumulate(rest.begin(), rest.end(), 0.0F));
   return total / static_cast<float>(std::max<size_t>(values.size(), 1));
 }
 
@@ -107,13 +108,11 @@ Scaling encode_codebook(const Encoding& encoding, const Group& group, uint8_t* c
   if (encoding.grid_rounding && book.size == 256) return encode_on_grid(book, group, codes);
   const float amax = std::max(group.amax, 1e-38F);
   if (std::ssize(group.values) < encoding.spec.group_size) {
-    nearest(
-        book, group.values, [=](float w) { return w / amax; }, codes);
+    nearest(book, group.values, [=](float w) { return w / amax; }, codes);
     return {amax};
   }
   const float inverse = 1 / amax;
-  nearest(
-      book, group.values, [=](float w) { return w * inverse; }, codes);
+  nearest(book, group.values, [=](float w) { return w * inverse; }, codes);
   return {group.amax};
 }
 

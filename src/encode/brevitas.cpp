@@ -57,8 +57,7 @@ float entry_per_step(const Format& format) {
 
 Scaling round_onto(const Grid& grid, const Format& format, const Group& group, uint8_t* codes) {
   if (format.element == Element::kMinifloat) {
-    round_to_elements(
-        format, group, [=](float w) { return w / grid.step; }, codes);
+    round_to_elements(format, group, [=](float w) { return w / grid.step; }, codes);
   } else {
     round_to_integers(
         format, range_of(format), group, [=](float w) { return w / grid.step + grid.zero; }, codes);

@@ -47,7 +47,8 @@ void for_each_group(const Spec& spec, const ArrayView& w, const Visit& visit) {
 
 [[noreturn]] void refuse_non_finite(const Spec& spec, const Work& work) {
   const std::span<const float> values = work.group.values;
-  const auto bad = std::find_if(values.begin(), values.end(), [](float v) { return !std::isfinite(v); });
+  const auto bad =
+      std::find_if(values.begin(), values.end(), [](float v) { return !std::isfinite(v); });
   const int64_t element = work.slice.first + (bad - values.begin()) * work.slice.stride;
   fail("quantize", spec.format->name, " can't hold the ", std::isnan(*bad) ? "NaN" : "Inf",
        " at index ", unravel(element, spec.shape));
@@ -120,7 +121,8 @@ Parts encode(const Encoding& encoding, const ArrayView& w) {
       for (int64_t i = 0; i < slice.count; ++i) destination[i * slice.stride] = codes[i];
     }
     store_scale(type, parts.scales.data(), work.index, scaling.scale);
-    if (spec.format->has_offset()) store_scale(type, parts.offsets.data(), work.index, scaling.offset);
+    if (spec.format->has_offset())
+      store_scale(type, parts.offsets.data(), work.index, scaling.offset);
   });
   return parts;
 }
@@ -134,7 +136,8 @@ void simulate(const Encoding& encoding, const ArrayView& x, void* out) {
           narrow("fake_quantize", encoding.spec, work, encoder(encoding, work.group, work.codes));
       const float scale = stored.scale * encoding.constants.tensor_scale;
       for (int64_t i = 0; i < work.slice.count; ++i) {
-        work.floats[i] = decode(format.table[work.codes[i]], scale, stored.offset, format.has_offset());
+        work.floats[i] =
+            decode(format.table[work.codes[i]], scale, stored.offset, format.has_offset());
       }
       saturate(x.dtype, work.floats, work.slice.count);
     } else {

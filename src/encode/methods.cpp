@@ -67,7 +67,8 @@ float largest_finite_magnitude(const ArrayView& w) {
   parallel_ranges(element_count(w.shape), 1, [&](int64_t begin, int64_t end) {
     std::vector<float> values(end - begin);
     read_floats(w.data, w.dtype, {begin, end - begin}, values.data());
-    if (!is_finite(measure(values))) std::erase_if(values, [](float v) { return !std::isfinite(v); });
+    if (!is_finite(measure(values)))
+      std::erase_if(values, [](float v) { return !std::isfinite(v); });
     const float local = values.empty() ? 0 : measure(values).amax;
     const std::scoped_lock lock(mutex);
     amax = std::max(amax, local);

@@ -60,11 +60,11 @@ void round_as_mlx(const Format& format, DType dtype, const Group& group, Scaled 
 }  // namespace
 
 Scaling encode_mx_ocp(const Encoding& encoding, const Group& group, uint8_t* codes) {
-  const int exponent = std::clamp(scale_exponent(encoding.format(), encoding.scale_rule, group.amax),
-                                  kLowestExponent, kHighestExponent);
+  const int exponent =
+      std::clamp(scale_exponent(encoding.format(), encoding.scale_rule, group.amax),
+                 kLowestExponent, kHighestExponent);
   const float inverse = power_of_two(-exponent);
-  round_to_elements(
-      encoding.format(), group, [=](float w) { return w * inverse; }, codes);
+  round_to_elements(encoding.format(), group, [=](float w) { return w * inverse; }, codes);
   return {power_of_two(exponent)};
 }
 
@@ -87,8 +87,7 @@ Scaling encode_nvfp4_torchao(const Encoding& encoding, const Group& group, uint8
   const float needed = group.amax / encoding.format().largest / tensor_scale;
   const float scale = from_e4m3(to_e4m3(std::max(needed, kFloat8.smallest_normal())));
   const float inverse = 1 / tensor_scale / scale;
-  round_to_elements(
-      encoding.format(), group, [=](float w) { return w * inverse; }, codes);
+  round_to_elements(encoding.format(), group, [=](float w) { return w * inverse; }, codes);
   return {scale};
 }
 

@@ -6,8 +6,7 @@ namespace packmul::detail {
 Scaling encode_absmax(const Encoding& encoding, const Group& group, uint8_t* codes) {
   const float scale = group.amax / encoding.format().largest;
   const float divisor = scale > 0 ? scale : 1;
-  round_to_elements(
-      encoding.format(), group, [=](float w) { return w / divisor; }, codes);
+  round_to_elements(encoding.format(), group, [=](float w) { return w / divisor; }, codes);
   return {scale};
 }
 

@@ -28,7 +28,9 @@ constexpr float power_of_two(int exponent) {
 }
 
 /// floor(log2 |value|), or -127 for zero and subnormals.
-constexpr int exponent_of(float value) { return static_cast<int>(bits_of(value) >> 23 & 255) - 127; }
+constexpr int exponent_of(float value) {
+  return static_cast<int>(bits_of(value) >> 23 & 255) - 127;
+}
 
 /// `rint(value)` clamped to whole-number bounds below 2^22. NaN gives `low`.
 inline int round_within(float value, float low, float high) {

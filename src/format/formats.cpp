@@ -97,23 +97,22 @@ std::vector<Format> declare_all() {
   for (int bits = 2; bits <= 8; ++bits) {
     all.push_back(signed_integer(concat("int", bits), {Family::kInteger, 64}, bits, 1));
   }
-  all.insert(
-      all.end(),
-      {
-          declare("nf4", {Family::kCodebook, 64}, Element::kListed, 4, nf4_entry),
-          declare("fp4", {Family::kCodebook, 64}, Element::kListed, 4, fp4_entry),
-          declare("dynamic8", {Family::kCodebook, 4096}, Element::kListed, 8, dynamic8_entry),
-          minifloat("mxfp4", kMx, 2, 1),
-          minifloat("mxfp6_e2m3", kMx, 2, 3),
-          minifloat("mxfp6_e3m2", kMx, 3, 2),
-          minifloat("mxfp8_e4m3", kMx, 4, 3),
-          minifloat("mxfp8_e5m2", kMx, 5, 2),
-          signed_integer("mxint4", kMx, 4, 1.0F / 4),
-          signed_integer("mxint8", kMx, 8, 1.0F / 64),
-          minifloat("nvfp4", {Family::kNvfp4, 16}, 2, 1),
-          minifloat("fp8_e4m3", kFp8, 4, 3),
-          minifloat("fp8_e5m2", kFp8, 5, 2),
-      });
+  all.insert(all.end(), {
+                            declare("nf4", {Family::kCodebook, 64}, Element::kListed, 4, nf4_entry),
+                            declare("fp4", {Family::kCodebook, 64}, Element::kListed, 4, fp4_entry),
+                            declare("dynamic8", {Family::kCodebook, 4096}, Element::kListed, 8,
+                                    dynamic8_entry),
+                            minifloat("mxfp4", kMx, 2, 1),
+                            minifloat("mxfp6_e2m3", kMx, 2, 3),
+                            minifloat("mxfp6_e3m2", kMx, 3, 2),
+                            minifloat("mxfp8_e4m3", kMx, 4, 3),
+                            minifloat("mxfp8_e5m2", kMx, 5, 2),
+                            signed_integer("mxint4", kMx, 4, 1.0F / 4),
+                            signed_integer("mxint8", kMx, 8, 1.0F / 64),
+                            minifloat("nvfp4", {Family::kNvfp4, 16}, 2, 1),
+                            minifloat("fp8_e4m3", kFp8, 4, 3),
+                            minifloat("fp8_e5m2", kFp8, 5, 2),
+                        });
   return all;
 }
 

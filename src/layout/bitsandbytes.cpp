@@ -22,7 +22,8 @@ Array pack_nibbles(const Parts& parts) {
   parallel_ranges(count / 2, 1, [=](int64_t begin, int64_t end) {
     const uint8_t* __restrict from = codes;
     uint8_t* __restrict to = pairs;
-    for (int64_t i = begin; i < end; ++i) to[i] = static_cast<uint8_t>(from[2 * i] << 4 | from[2 * i + 1]);
+    for (int64_t i = begin; i < end; ++i)
+      to[i] = static_cast<uint8_t>(from[2 * i] << 4 | from[2 * i + 1]);
   });
   if (count % 2 != 0) {
     const auto zero = std::find(parts.table.begin(), parts.table.end(), 0.0F) - parts.table.begin();
@@ -76,7 +77,8 @@ Parts import_8bit(const Import& in) {
     in.require_format(false, format, kFormats);
   }
   const ArrayView& codes = in.get("codes", DType::kUInt8);
-  Spec spec = make_spec(in.op, format, codes.shape, DType::kFloat32, in.options.group_size, std::nullopt);
+  Spec spec =
+      make_spec(in.op, format, codes.shape, DType::kFloat32, in.options.group_size, std::nullopt);
   if (in.has("nested_absmax")) {
     spec.nested_group_size = spec.group_size;
     spec.scale_dtype = DType::kUInt8;
@@ -116,7 +118,8 @@ Parts import_4bit(const Import& in, const Format& format) {
   const ArrayView& weight = in.get("weight");
   const int64_t bytes = element_count(weight.shape) * size_of(weight.dtype);
   if (const int64_t needed = ceil_div(element_count(spec.shape), 2); bytes != needed) {
-    fail(in.op, "'weight' has ", bytes, " bytes, but the recorded shape ", spec.shape, " takes ", needed);
+    fail(in.op, "'weight' has ", bytes, " bytes, but the recorded shape ", spec.shape, " takes ",
+         needed);
   }
   Parts parts(spec);
   parts.constants.nested_offset = nested_offset;
@@ -136,9 +139,10 @@ Tensors export_bitsandbytes(const Export& out) {
   }
   const bool four_bits = out.format().bits == 4;
   const std::string prefix = four_bits ? "weight." : "";
-  Tensors tensors{{prefix + "absmax", parts.scales.relabel(spec.scale_dtype, {parts.scales.size()})},
-                  {prefix + "quant_map", Array(ArrayView{parts.table.data(), DType::kFloat32,
-                                                         {int64_t{1} << out.format().bits}})}};
+  Tensors tensors{
+      {prefix + "absmax", parts.scales.relabel(spec.scale_dtype, {parts.scales.size()})},
+      {prefix + "quant_map",
+       Array(ArrayView{parts.table.data(), DType::kFloat32, {int64_t{1} << out.format().bits}})}};
   if (spec.nested_group_size > 0) {
     tensors[prefix + "nested_absmax"] = parts.nested_scales;
     tensors[prefix + "nested_quant_map"] = table_tensor(parts.nested_table);

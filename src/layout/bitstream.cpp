@@ -73,14 +73,14 @@ Array pack_bits(const Array& codes, int bits, DType word) {
     std::memset(stream.data(), 0, stream.nbytes());
   }
   for_each_eight(codes.shape(), bits, word,
-                 [from = codes.data(), to = stream.data()](auto width, int64_t code_at,
-                                                           int64_t byte_at, size_t count,
-                                                           size_t bytes) PACKMUL_INLINE_LAMBDA {
-                   uint64_t eight = 0;
-                   std::memcpy(&eight, from + code_at, count);
-                   eight = squeeze<width>(eight);
-                   std::memcpy(to + byte_at, &eight, bytes);
-                 });
+                 [from = codes.data(), to = stream.data()](
+                     auto width, int64_t code_at, int64_t byte_at, size_t count, size_t bytes)
+                     PACKMUL_INLINE_LAMBDA {
+                       uint64_t eight = 0;
+                       std::memcpy(&eight, from + code_at, count);
+                       eight = squeeze<width>(eight);
+                       std::memcpy(to + byte_at, &eight, bytes);
+                     });
   return stream;
 }
 

@@ -123,7 +123,8 @@ Spec Import::row_spec(const Format& format, std::string_view codes, int bits,
   }
 
   std::optional<int64_t> group_size = options.group_size;
-  if (!group_size && !options.shape && groups > 0 && shape.back() > 0 && shape.back() % *groups == 0) {
+  if (!group_size && !options.shape && groups > 0 && shape.back() > 0 &&
+      shape.back() % *groups == 0) {
     group_size = shape.back() / *groups;
   }
   const DType dtype = options.dtype.value_or(is_float(scale_dtype) ? scale_dtype : DType::kFloat32);

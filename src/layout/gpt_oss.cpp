@@ -13,7 +13,8 @@ std::string name_ending_in(const Import& in, const std::string& suffix) {
   std::string found;
   for (const auto& [name, tensor] : in.tensors) {
     if (name != suffix && !name.ends_with("_" + suffix)) continue;
-    if (!found.empty()) fail(in.op, "give one weight at a time, not '", found, "' and '", name, "'");
+    if (!found.empty())
+      fail(in.op, "give one weight at a time, not '", found, "' and '", name, "'");
     found = name;
   }
   return found.empty() ? suffix : found;

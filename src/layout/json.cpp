@@ -29,7 +29,8 @@ class Parser {
 
   std::string string() {
     expect('"');
-    const std::string_view content = take_while([](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; });
+    const std::string_view content =
+        take_while([](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; });
     if (at_ == text_.size() || text_[at_++] != '"') refuse("a plain ASCII string");
     return std::string(content);
   }
@@ -78,7 +79,8 @@ class Parser {
 
   Record::Value scalar() {
     peek();
-    const std::string word(take_while([](char c) { return !is_space(c) && c != ',' && c != ']' && c != '}'; }));
+    const std::string word(
+        take_while([](char c) { return !is_space(c) && c != ',' && c != ']' && c != '}'; }));
     if (word == "null") return {};
     int64_t integer = 0;
     const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), integer);
@@ -104,8 +106,9 @@ std::string python_repr(double value) {
   const double size = std::abs(value);
   const bool plain = size == 0 || (size >= 1e-4 && size < 1e16);
   std::array<char, 64> buffer{};
-  const auto result = std::to_chars(buffer.data(), buffer.data() + buffer.size(), value,
-                                    plain ? std::chars_format::fixed : std::chars_format::scientific);
+  const auto result =
+      std::to_chars(buffer.data(), buffer.data() + buffer.size(), value,
+                    plain ? std::chars_format::fixed : std::chars_format::scientific);
   const std::string text(buffer.data(), result.ptr);
   return plain && text.find('.') == std::string::npos ? text + ".0" : text;
 }

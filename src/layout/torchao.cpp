@@ -57,7 +57,8 @@ Array reorder_legacy(const ArrayView& from, int bits, bool to_legacy) {
   Array result(from.dtype, from.shape);
   for (int64_t at = 0, end = result.nbytes(); at < end; at += bits) {
     uint64_t unit = 0;
-    for (int byte = 0; byte < bits; ++byte) unit |= moved[byte][load<uint8_t>(from.data, at + byte)];
+    for (int byte = 0; byte < bits; ++byte)
+      unit |= moved[byte][load<uint8_t>(from.data, at + byte)];
     copy_bytes(result.data() + at, &unit, bits);
   }
   return result;
@@ -83,7 +84,8 @@ Parts import_lowbit(const Import& in, const Format& format) {
   check_matrix(in, "packed_weights");
   check_matrix(in, "weight_scales");
   const ArrayView& scales = in.get("weight_scales");
-  const Spec spec = in.row_spec(format, "packed_weights", format.bits, scales.shape[1], scales.dtype);
+  const Spec spec =
+      in.row_spec(format, "packed_weights", format.bits, scales.shape[1], scales.dtype);
   // The last group may be short here, so the shapes tell the group size only if they divide into
   // one that torchao uses.
   const auto size = static_cast<uint64_t>(spec.group_size);
@@ -149,7 +151,8 @@ Parts import_microscaled(const Import& in, const Format& format) {
   const bool swizzled = in.options.swizzled_scales;
   const bool infer = !swizzled && scales.shape.back() % 16 != 0;
   Parts parts(in.row_spec(format, "qdata", stored_bits(format),
-                          infer ? std::optional(scales.shape.back()) : std::nullopt, DType::kUInt8));
+                          infer ? std::optional(scales.shape.back()) : std::nullopt,
+                          DType::kUInt8));
   if (swizzled) {
     const Swizzle swizzle(parts.scales.shape());
     in.get("scale", DType::kUInt8, swizzle.shape());
@@ -162,7 +165,8 @@ Parts import_microscaled(const Import& in, const Format& format) {
   unpack_bits(data, stored_bits(format), parts.codes);
   const uint8_t* codes = parts.codes.data<uint8_t>();
   const uint8_t* end = codes + (format.bits == 6 ? parts.codes.size() : 0);
-  if (const uint8_t* bad = std::find_if(codes, end, [](uint8_t code) { return code > 63; }); bad != end) {
+  if (const uint8_t* bad = std::find_if(codes, end, [](uint8_t code) { return code > 63; });
+      bad != end) {
     fail(in.op, "'qdata' has ", int{*bad}, " at index ", unravel(bad - codes, parts.spec.shape),
          ", which is no 6-bit code");
   }
@@ -199,7 +203,8 @@ Tensors export_torchao_legacy(const Export& out) {
 Parts import_torchao_legacy(const Import& in) {
   const Format& format = in.format();
   in.require_format(is_lowbit(format), format, kLowbitFormats);
-  for (const char* name : {"packed_weights", "weight_scales", "weight_zeros"}) check_matrix(in, name);
+  for (const char* name : {"packed_weights", "weight_scales", "weight_zeros"})
+    check_matrix(in, name);
   const ArrayView& packed = in.get("packed_weights", DType::kUInt8);
   if (packed.shape[1] % format.bits != 0) {
     fail(in.op, "the rows of 'packed_weights', of shape ", packed.shape,

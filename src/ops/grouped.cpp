@@ -34,7 +34,8 @@ void check_result(std::string_view op, const MutableArrayView& out,
   if (!existing) return;
   check_shape(op, "existing_out", existing->shape, shape);
   if (existing->dtype != out.dtype) {
-    fail<TypeError>(op, "existing_out must be ", out.dtype, " like the result, not ", existing->dtype);
+    fail<TypeError>(op, "existing_out must be ", out.dtype, " like the result, not ",
+                    existing->dtype);
   }
 }
 
@@ -147,7 +148,9 @@ class Gmm {
       if (bytes == 0) return;
       std::byte* to = static_cast<std::byte*>(out_.data) + begin * row_bytes;
       if (options_.existing_out) {
-        std::memcpy(to, static_cast<const std::byte*>(options_.existing_out->data) + begin * row_bytes, bytes);
+        std::memcpy(to,
+                    static_cast<const std::byte*>(options_.existing_out->data) + begin * row_bytes,
+                    bytes);
       } else {
         std::memset(to, 0, bytes);
       }
@@ -172,10 +175,12 @@ void gmm(const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_size
   check_float("gmm", "rhs", rhs.dtype);
   Gmm call(lhs, rhs.shape, group_sizes, out, options);
   if (options.rhs_format.empty()) {
-    call.run(cpu::dense_operand(cpu::active_kernels(), {rhs.data, rhs.dtype, rhs.shape[1], rhs.shape[2]},
+    call.run(cpu::dense_operand(cpu::active_kernels(),
+                                {rhs.data, rhs.dtype, rhs.shape[1], rhs.shape[2]},
                                 options.transpose_rhs));
   } else {
-    const auto encoding = operand_encoding("rhs_format", rhs, options.rhs_format, call.summed_axis());
+    const auto encoding =
+        operand_encoding("rhs_format", rhs, options.rhs_format, call.summed_axis());
     call.run(detail::pack(detail::encode(encoding, rhs)));
   }
 }
@@ -195,7 +200,8 @@ void tgmm(const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_siz
   const int64_t k = options.transpose_lhs ? left.columns : left.rows;
   const int64_t m = options.transpose_lhs ? left.rows : left.columns;
   if (m != right.rows) {
-    fail("tgmm", "lhs must be [k, m] and rhs [m, n], but they are ", Shape{k, m}, " and ", rhs.shape);
+    fail("tgmm", "lhs must be [k, m] and rhs [m, n], but they are ", Shape{k, m}, " and ",
+         rhs.shape);
   }
   check_rank("tgmm", "out", out.shape, 3);
   check_result("tgmm", out, options.existing_out, {out.shape[0], k, right.columns});

@@ -53,7 +53,8 @@ template <class Visit>
 void for_each_piece(const Geometry& geometry, const Visit& visit) {
   const int64_t pieces = ceil_div(geometry.columns, kPiece);
   const int64_t panels = geometry.panels_per_matrix();
-  const int64_t cost = std::min(geometry.columns, kPiece) * std::min<int64_t>(geometry.rows, kLanes);
+  const int64_t cost =
+      std::min(geometry.columns, kPiece) * std::min<int64_t>(geometry.rows, kLanes);
   parallel_ranges(geometry.matrices * panels * pieces, cost, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const Panel panel = geometry.panel(i / pieces / panels, i / pieces % panels);

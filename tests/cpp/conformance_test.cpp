@@ -19,11 +19,25 @@ struct Case {
 // Whole and narrow panels; rows that end inside a quad, a block and a chunk; every span; groups
 // that are ragged, that straddle rows, and that run along the other axis.
 std::vector<Case> cases() {
-  std::vector<Case> all{{1, 1},        {4, 7},           {33, 576, 128},    {7, 4304},
-                        {16, 64},      {50, 1120, 16},   {17, 200, 48},     {18, 300, 7},
-                        {3, 40, 1},    {20, 1100, 100},  {19, 1061, -1},    {35, 576, 128, {}},
-                        {33, 1077, 64, {}}, {40, 7, 64, {}}, {21, 90, 5, {}}, {300, 37, 32, 0},
-                        {290, 310},    {0, 64},          {5, 0}};
+  std::vector<Case> all{{1, 1},
+                        {4, 7},
+                        {33, 576, 128},
+                        {7, 4304},
+                        {16, 64},
+                        {50, 1120, 16},
+                        {17, 200, 48},
+                        {18, 300, 7},
+                        {3, 40, 1},
+                        {20, 1100, 100},
+                        {19, 1061, -1},
+                        {35, 576, 128, {}},
+                        {33, 1077, 64, {}},
+                        {40, 7, 64, {}},
+                        {21, 90, 5, {}},
+                        {300, 37, 32, 0},
+                        {290, 310},
+                        {0, 64},
+                        {5, 0}};
   for (int64_t size = 32; size <= 4096; size *= 2) {
     all.push_back({3, 4304, size, size % 3 == 1 ? std::optional(1) : std::nullopt});
   }
@@ -44,9 +58,9 @@ class Conformance : public EachFormat {
       ++seed;
       const Array w = gaussian({c.outputs, c.inputs}, seed, kFloatTypes[seed % 3]);
       const bool nested = format().family == Family::kCodebook && seed % 2 == 0;
-      const QuantizedTensor q = guarded(quantize(
-          w.view(), format().name,
-          {.group_size = c.group_size, .axis = c.axis, .double_quant = nested}));
+      const QuantizedTensor q =
+          guarded(quantize(w.view(), format().name,
+                           {.group_size = c.group_size, .axis = c.axis, .double_quant = nested}));
       SCOPED_TRACE(detail::concat(q.shape(), " in groups of ", q.group_size(), ", case ", seed));
       const Weight weight{q, reference::dequantize(detail::unpack(q.packed()))};
       for_each_isa([&] { body(weight); });
@@ -68,7 +82,8 @@ std::vector<float> multiply(Product product, const Array& x, const QuantizedTens
 }
 
 Array activations(Product product, const QuantizedTensor& q, int64_t rows) {
-  return gaussian({rows, q.shape()[product == Product::kLinear ? 1 : 0]}, rows, kFloatTypes[rows % 3]);
+  return gaussian({rows, q.shape()[product == Product::kLinear ? 1 : 0]}, rows,
+                  kFloatTypes[rows % 3]);
 }
 
 std::vector<reference::Sum> expected(Product product, const Array& x, const Weight& weight) {
@@ -86,6 +101,16 @@ std::vector<reference::Sum> expected(Product product, const Array& x, const Weig
   return sums;
 }
 
+double relative_error(const std::vector<float>& actual, const std::vector<reference::Sum>& sums) {
+  double error = 0;
+  double size = 0;
+  for (size_t i = 0; i < sums.size(); ++i) {
+    error += std::pow(actual[i] - sums[i].value, 2);
+    size += std::pow(sums[i].value, 2);
+  }
+  return std::sqrt(error / size);
+}
+
 TEST_P(Conformance, TheDefaultMethodPicksTheNearestValue) {
   const Array w = gaussian({8, 512}, 1);
   const detail::Parts parts = detail::unpack(quantize(w.view(), format().name).packed());
@@ -97,7 +122,8 @@ TEST_P(Conformance, TheDefaultMethodPicksTheNearestValue) {
     const float wanted = w.data<float>()[i];
     for (int code = 0; code < 1 << format().bits; ++code) {
       // Signed integers leave their lowest code unused, so that they are symmetric.
-      if (format().element == Element::kSigned && format().table[code] < -format().largest) continue;
+      if (format().element == Element::kSigned && format().table[code] < -format().largest)
+        continue;
       const float other = format().table[code] * read(parts.scales.data(), group, group) + offset;
       ASSERT_FALSE(std::abs(other - wanted) < std::abs(values[i].value - wanted) - 1e-6) << i;
     }
@@ -169,25 +195,48 @@ TEST_P(Conformance, FastIsWithinItsBoundOnGaussianInput) {
     const QuantizedTensor q = quantize(gaussian({c.outputs, c.inputs}, 1).view(), format().name,
                                        {.group_size = c.group_size, .axis = c.axis});
     const Array x = activations(Product::kLinear, q, 16);
-    const auto sums = expected(Product::kLinear, x, {q, reference::dequantize(detail::unpack(q.packed()))});
+    const auto sums =
+        expected(Product::kLinear, x, {q, reference::dequantize(detail::unpack(q.packed()))});
     for_each_isa([&] {
-      const std::vector<float> actual = multiply(Product::kLinear, x, q, Precision::kFast);
-      double error = 0;
-      double size = 0;
-      for (size_t i = 0; i < sums.size(); ++i) {
-        error += std::pow(actual[i] - sums[i].value, 2);
-        size += std::pow(sums[i].value, 2);
-      }
-      EXPECT_LT(std::sqrt(error / size), 0.012);
+      EXPECT_LT(relative_error(multiply(Product::kLinear, x, q, Precision::kFast), sums), 0.012);
     });
+  }
+}
+
+// Without a second pass, a channel 300 times the rest leaves its neighbours about one bit each.
+TEST_P(Conformance, FastKeepsTheNeighboursOfAnOutlier) {
+  for (const Case& c : {Case{64, 1120}, Case{64, 1101, 64, {}}}) {
+    const Array w = gaussian({c.outputs, c.inputs}, 1);
+    const QuantizedTensor q = quantize(w.view(), format().name, {.axis = c.axis});
+    const Weight weight{q, reference::dequantize(detail::unpack(q.packed()))};
+    for (const int64_t rows : {3, 21}) {
+      const Array outliers = from_floats(std::vector<float>(rows * c.inputs), {rows, c.inputs});
+      const Array rest = gaussian({rows, c.inputs}, 2);
+      const Array both(rest.view());
+      for (int64_t row = 0; row < rows; ++row) {
+        for (const int64_t input : {int64_t{5}, c.inputs - 1 - row / 2 * 40}) {
+          both.data<float>()[row * c.inputs + input] = 300;
+          outliers.data<float>()[row * c.inputs + input] = 300;
+          rest.data<float>()[row * c.inputs + input] = 0;
+        }
+      }
+      for_each_isa([&] {
+        std::vector<float> actual = multiply(Product::kLinear, both, q, Precision::kFast);
+        const std::vector<float> alone = multiply(Product::kLinear, outliers, q, Precision::kFast);
+        for (size_t i = 0; i < actual.size(); ++i) actual[i] -= alone[i];
+        EXPECT_LT(relative_error(actual, expected(Product::kLinear, rest, weight)), 0.012);
+      });
+    }
   }
 }
 
 // The extreme codes against the extreme activations is where 16-bit partial sums would overflow.
 TEST_P(Conformance, FastDoesNotSaturate) {
-  for (const uint8_t code : {0, (1 << (format().bits - 1)) - 1, 1 << (format().bits - 1), (1 << format().bits) - 1}) {
+  for (const uint8_t code :
+       {0, (1 << (format().bits - 1)) - 1, 1 << (format().bits - 1), (1 << format().bits) - 1}) {
     if (!std::isfinite(format().table[code])) continue;
-    detail::Parts parts = detail::unpack(quantize(gaussian({16, 128}, 1).view(), format().name).packed());
+    detail::Parts parts =
+        detail::unpack(quantize(gaussian({16, 128}, 1).view(), format().name).packed());
     std::memset(parts.codes.data(), code, parts.codes.size());
     const Weight weight{detail::pack(parts), reference::dequantize(parts)};
     for (const int64_t rows : {1, 20}) {
@@ -204,7 +253,8 @@ TEST_P(Conformance, FastDoesNotSaturate) {
 }
 
 TEST_P(Conformance, KernelsDecodeEveryCodeAndScale) {
-  detail::Parts parts = detail::unpack(quantize(gaussian({256, 1}, 1).view(), format().name).packed());
+  detail::Parts parts =
+      detail::unpack(quantize(gaussian({256, 1}, 1).view(), format().name).packed());
   const Array one = from_floats({1}, {1, 1});
   for (const bool vary_scales : {false, true}) {
     for (int i = 0; i < 256; ++i) {
@@ -227,7 +277,8 @@ TEST_P(Conformance, KernelsDecodeEveryCodeAndScale) {
 
 TEST_P(Conformance, ARowDependsOnNeitherItsBatchNorTheThreads) {
   for (const Case& c : {Case{40, 1100}, Case{40, 1077, 64, {}}}) {
-    const QuantizedTensor q = quantize(gaussian({c.outputs, c.inputs}, 1).view(), format().name, {.axis = c.axis});
+    const QuantizedTensor q =
+        quantize(gaussian({c.outputs, c.inputs}, 1).view(), format().name, {.axis = c.axis});
     const Array x = gaussian({200, c.inputs}, 2);
     x.data<float>()[c.inputs + 3] = 1e6F;
     x.data<float>()[2 * c.inputs + 1070] = detail::kNaN;

@@ -62,7 +62,9 @@ TEST(Tables, Minifloats) {
     const Format& format = find_format(name);
     EXPECT_EQ(format.table[1], smallest);
     EXPECT_EQ(format.largest, largest);
-    const auto encode = [&](float v) { return detail::minifloat_of(format).encode(v, format.largest); };
+    const auto encode = [&](float v) {
+      return detail::minifloat_of(format).encode(v, format.largest);
+    };
     EXPECT_EQ(format.table[encode(-1e30F)], -largest);
     check_rounding(encode(largest), [&](uint32_t code) { return format.table[code]; }, encode);
   }

@@ -26,9 +26,9 @@ TEST_P(Storage, PackingIsLossless) {
     for (int64_t& length : shape) length = static_cast<int64_t>(random() % 20);
     if (trial % 10 == 0) shape = {18, 2 * detail::kPiece + 3};
     const int axis = static_cast<int>(random() % (shape.size() + 1));
-    const detail::Parts parts(detail::make_spec(
-        "test", format(), shape, kFloatTypes[trial % 3], 1 + random() % 70,
-        axis < std::ssize(shape) ? std::optional(axis) : std::nullopt));
+    const detail::Parts parts(
+        detail::make_spec("test", format(), shape, kFloatTypes[trial % 3], 1 + random() % 70,
+                          axis < std::ssize(shape) ? std::optional(axis) : std::nullopt));
     for (const Array& array : {parts.codes, parts.scales, parts.offsets}) {
       const int values = array.data() == parts.codes.data() ? 1 << format().bits : 256;
       std::generate_n(array.data<uint8_t>(), array.nbytes(), [&] { return random() % values; });
@@ -45,7 +45,8 @@ TEST_P(Storage, HoldsLittleMoreThanCodesAndScales) {
   for (const Shape& shape : {Shape{1, 4096}, Shape{33, 576}}) {
     const QuantizedTensor q = quantize(gaussian(shape, 1).view(), format().name);
     const detail::Parts parts = detail::unpack(q.packed());
-    const int64_t needed = element_count(shape) * format().bits / 8 + parts.scales.nbytes() + parts.offsets.nbytes();
+    const int64_t needed =
+        element_count(shape) * format().bits / 8 + parts.scales.nbytes() + parts.offsets.nbytes();
     EXPECT_LE(q.nbytes(), needed + 4 * detail::kLineBytes);
   }
 }
@@ -84,12 +85,18 @@ INSTANTIATE_TEST_SUITE_P(, Storage, testing::ValuesIn(format_names()), EachForma
 
 TEST(Bitstream, IsLittleEndian) {
   const std::array<uint8_t, 8> codes{0, 1, 2, 3, 4, 5, 6, 7};
-  const Array packed = detail::pack_bits(Array({codes.data(), DType::kUInt8, {8}}), 3, DType::kUInt32);
+  const Array packed =
+      detail::pack_bits(Array({codes.data(), DType::kUInt8, {8}}), 3, DType::kUInt32);
   EXPECT_EQ(packed.data<uint32_t>()[0], 0xFAC688U);
 }
 
 TEST(Json, WritesNumbersAsPythonDoes) {
-  const Array text = detail::RecordWriter().add("a", 2.0).add("b", 9.5e-05).add("c", 1e16).add("d", 0.0001).finish();
+  const Array text = detail::RecordWriter()
+                         .add("a", 2.0)
+                         .add("b", 9.5e-05)
+                         .add("c", 1e16)
+                         .add("d", 0.0001)
+                         .finish();
   EXPECT_EQ(std::string(text.data<char>(), text.size()),
             R"({"a": 2.0, "b": 9.5e-05, "c": 1e+16, "d": 0.0001})");
   EXPECT_EQ(detail::Record("test", text.view()).number("b"), 9.5e-05);
@@ -97,9 +104,11 @@ TEST(Json, WritesNumbersAsPythonDoes) {
 
 TEST(Json, RefusesWhatIsMalformed) {
   for (const std::string_view text :
-       {"", "{", "[]", R"({"a")", R"({"a": })", R"({"a": 1,})", R"({"a": [1.5]})", R"({"a": [[1]]})",
-        R"({"a": "b)", R"({"a": 1} x)", R"({"a": 1e999})", R"({"a": [99999999999999999999]})"}) {
-    EXPECT_THROW(detail::Record("test", {text.data(), DType::kUInt8, {std::ssize(text)}}), Error) << text;
+       {"", "{", "[]", R"({"a")", R"({"a": })", R"({"a": 1,})", R"({"a": [1.5]})",
+        R"({"a": [[1]]})", R"({"a": "b)", R"({"a": 1} x)", R"({"a": 1e999})",
+        R"({"a": [99999999999999999999]})"}) {
+    EXPECT_THROW(detail::Record("test", {text.data(), DType::kUInt8, {std::ssize(text)}}), Error)
+        << text;
   }
 }
 

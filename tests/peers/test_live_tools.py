@@ -4,6 +4,7 @@ import math
 import pydoc_data.topics
 
 import mlx.core as mx
+import mlx.nn
 import mlx_lm
 import numpy as np
 import pytest
@@ -35,19 +36,30 @@ def text(source):
 
 
 def ours(folder, ids, **options):
-    model = packmul.from_pretrained(folder, **{"dtype": torch.float32, "precision": "exact"} | options)
+    model = packmul.from_pretrained(
+        folder, **{"dtype": torch.float32, "precision": "exact"} | options
+    )
     with torch.no_grad():
         return model(ids).logits
+
+
+class WideEmbedding(mlx.nn.QuantizedEmbedding):
+    def __call__(self, ids):
+        return super().__call__(ids).astype(mx.float32)
 
 
 def by_mlx_lm(folder, ids):
     model, _ = mlx_lm.load(str(folder))
     model.set_dtype(mx.float32)
+    for _, table in model.named_modules():  # with coded scales, its rows come out in bfloat16
+        if isinstance(table, mlx.nn.QuantizedEmbedding):
+            table.__class__ = WideEmbedding
     return torch.tensor(np.array(model(mx.array(ids.numpy()))))
 
 
 def by_bitsandbytes(folder, ids):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.nn.Module.float(model)
     packed = [m for m in model.modules() if type(m).__name__ == "Linear4bit"]
     assert packed
     for layer in packed:  # or it would decode and multiply in bfloat16
@@ -82,7 +94,9 @@ def test_we_load_mlx_lm_s(source, text, recipe, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [["--double-quant"], ["--format", "fp4", "--group-size", 128, "--skip", "*.2.*"]], ids=str
+    "options",
+    [["--double-quant"], ["--format", "fp4", "--group-size", 128, "--skip", "*.2.*"]],
+    ids=str,
 )
 def test_bitsandbytes_loads_ours(source, text, options, tmp_path):
     write("quantize", source, tmp_path, "--layout", "bitsandbytes", *options)
@@ -102,7 +116,7 @@ def test_transformers_loads_our_metal_layout(text, source, tmp_path):
     if "gpt2" in str(source):
         pytest.skip("the layout packs none of GPT-2's layers")
     write("quantize", source, tmp_path / "bf16", "--layout", "metal", "--skip", "*.2.*")
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "bf16")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "bf16", device_map="cpu")
     expected = packmul.from_pretrained(tmp_path / "bf16", dequantize=True)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
 

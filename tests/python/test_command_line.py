@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import tokenizers
 import transformers
-from support import CHECKPOINTS, assert_same_tensors
-from tiny_models import edited, save_model, tensors_of
 
 from packmul._files.store import ShardWriter
+from support import CHECKPOINTS, assert_same_tensors
+from tiny_models import edited, save_model, tensors_of
 
 FLOAT = CHECKPOINTS / "llama-float"
 
@@ -18,7 +18,9 @@ def add_tokenizer(folder, template=None):
     words = {f"w{i}": i for i in range(96)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=template
+    )
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -26,13 +28,21 @@ def add_tokenizer(folder, template=None):
 def test_quantize_reports_and_carries_side_files(tmp_path, cli):
     source = add_tokenizer(save_model("tied", tmp_path / "modèle à plat"), "{{ 1 }}")
     (source / "pytorch_model.bin").write_bytes(b"weights")
-    report = cli("quantize", source, tmp_path / "out", "--format", "NF4", "--skip", "*.0.mlp.up_proj")
-    assert {p.name for p in source.iterdir()} - {p.name for p in (tmp_path / "out").iterdir()} == {"pytorch_model.bin"}
+    report = cli(
+        "quantize", source, tmp_path / "out", "--format", "NF4", "--skip", "*.0.mlp.up_proj"
+    )
+    assert {p.name for p in source.iterdir()} - {p.name for p in (tmp_path / "out").iterdir()} == {
+        "pytorch_model.bin"
+    }
     assert "(skipped by '*.0.mlp.up_proj'):\n  model.layers.0.mlp.up_proj.weight\n" in report
     written = tensors_of(tmp_path / "out")
-    floats = [name for name in written if name.endswith(".weight") and f"{name}.spec" not in written]
+    floats = [
+        name for name in written if name.endswith(".weight") and f"{name}.spec" not in written
+    ]
     assert sorted(re.findall(r"^  (\S+)$", report, re.MULTILINE)) == sorted(floats)
-    before, after = (sum(t.nbytes for t in tensors_of(f).values()) for f in (source, tmp_path / "out"))
+    before, after = (
+        sum(t.nbytes for t in tensors_of(f).values()) for f in (source, tmp_path / "out")
+    )
     assert f"{before / 1000:.1f} kB -> {after / 1000:.1f} kB" in report.splitlines()[-1]
 
 
@@ -62,14 +72,18 @@ def test_names_from_files_cannot_control_the_terminal(tmp_path, cli):
         assert "\\x1b[2Jx" in output
 
 
-@pytest.mark.parametrize(("template", "prompt_tokens"), [(None, 2), ("w7 {{ messages[0].content }} w8", 4)])
+@pytest.mark.parametrize(
+    ("template", "prompt_tokens"), [(None, 2), ("w7 {{ messages[0].content }} w8", 4)]
+)
 def test_generate(template, prompt_tokens, tmp_path, cli):
     source = add_tokenizer(save_model("llama", tmp_path / "float"), template)
     cli("quantize", source, tmp_path / "packed", "--format", "nf4")
     options = ("--prompt", "w3 w4", "--max-new-tokens", 5)
     text, speed = cli("generate", tmp_path / "packed", *options).splitlines()
     assert re.fullmatch(r"( ?w\d+){5}", text)
-    assert re.fullmatch(rf"\[{prompt_tokens} prompt tokens .* 5 new tokens at [\d.]+ tokens/s\]", speed)
+    assert re.fullmatch(
+        rf"\[{prompt_tokens} prompt tokens .* 5 new tokens at [\d.]+ tokens/s\]", speed
+    )
     assert cli("generate", source, "--format", "nf4", *options).startswith(text)
 
 

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from support import assert_near_largest, cases
-from test_vectors_microscaling import ELEMENTS
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import packmul
 from packmul.nn import add_fake_quantization, pack_fake_quantized
+from support import assert_near_largest, cases
+from test_vectors_microscaling import ELEMENTS
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +43,9 @@ def test_the_shifted_gradient_is_that_of_its_formula(role):
     zero = through(lambda z: z.round().clamp(0, 15), -low / step)
     rounded = through(torch.round, x / step + zero)
     inside = (rounded >= 0) & (rounded <= 15) | (role == "weight")
-    codes = torch.where(inside, through(lambda q: q.clamp(0, 15), rounded), rounded.detach().clamp(0, 15))
+    codes = torch.where(
+        inside, through(lambda q: q.clamp(0, 15), rounded), rounded.detach().clamp(0, 15)
+    )
     expected = (codes - zero) * step
     actual = packmul.fake_quantize(x, "affine4", 16, method="brevitas", role=role)
     torch.testing.assert_close(actual, expected)
@@ -53,7 +55,9 @@ def test_the_shifted_gradient_is_that_of_its_formula(role):
 def test_groups_follow_the_input_channels():
     layer, x = nn.ConvTranspose2d(40, 3, 2), torch.randn(40, 4, 4)
     weight = packmul.fake_quantize(layer.weight, "mxfp4", axis=0)
-    expected = nn.functional.conv_transpose2d(packmul.fake_quantize(x, "mxint8", axis=0), weight, layer.bias)
+    expected = nn.functional.conv_transpose2d(
+        packmul.fake_quantize(x, "mxint8", axis=0), weight, layer.bias
+    )
     assert torch.equal(add_fake_quantization(layer, "mxfp4", "mxint8")(x), expected)
 
 
@@ -63,7 +67,12 @@ def test_groups_follow_the_input_channels():
 )
 def test_train_then_pack(formats, method):
     model = nn.Sequential(
-        nn.Conv1d(3, 4, 3), nn.Flatten(), nn.Linear(40, 33), nn.Tanh(), Conv1D(5, 33), nn.Linear(5, 1)
+        nn.Conv1d(3, 4, 3),
+        nn.Flatten(),
+        nn.Linear(40, 33),
+        nn.Tanh(),
+        Conv1D(5, 33),
+        nn.Linear(5, 1),
     )
     add_fake_quantization(model, *formats, method=method, skip=["5"])
     x = torch.randn(64, 3, 12)

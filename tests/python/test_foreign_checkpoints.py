@@ -7,6 +7,8 @@ import pytest
 import torch
 import transformers
 from safetensors.numpy import save_file
+
+import packmul
 from support import CHECKPOINTS, assert_same_bits, assert_same_tensors
 from tiny_models import (
     assert_expected_logits,
@@ -18,8 +20,6 @@ from tiny_models import (
     save_model,
     tensors_of,
 )
-
-import packmul
 
 FLOAT, MLX, METAL, FP4, NESTED = (
     CHECKPOINTS / f"llama-{name}"
@@ -47,7 +47,9 @@ def test_opens_packed_and_saves_as_ours(folder, tmp_path):
 @QUANTIZED
 def test_opens_with_a_weight_split_over_shards(folder, tmp_path):
     tensors = tensors_of(folder)
-    weight_map = {name: f"model-0000{i % 3 + 1}-of-00003.safetensors" for i, name in enumerate(tensors)}
+    weight_map = {
+        name: f"model-0000{i % 3 + 1}-of-00003.safetensors" for i, name in enumerate(tensors)
+    }
     for file in set(weight_map.values()):
         own = {name: tensors[name] for name in tensors if weight_map[name] == file}
         save_file(own, tmp_path / file, {"format": "pt"})
@@ -118,12 +120,16 @@ def test_gpt2_in_other_layouts(layout, tmp_path, cli):
     options = ["--format", format, "--embedding-format", "float", "--skip", "*.0.attn.c_proj"]
     cli("quantize", source, tmp_path / "ours", *options)
     cli("convert", tmp_path / "ours", tmp_path / "theirs", "--layout", layout)
-    assert torch.equal(logits(load_exact(tmp_path / "theirs")), logits(load_exact(tmp_path / "ours")))
+    assert torch.equal(
+        logits(load_exact(tmp_path / "theirs")), logits(load_exact(tmp_path / "ours"))
+    )
     cli("convert", tmp_path / "theirs", tmp_path / "back", "--layout", "float")
     square = "transformer.h.0.attn.c_proj.weight"
     assert_same_bits(tensors_of(tmp_path / "back")[square], tensors_of(source)[square])
     back = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "back")
-    torch.testing.assert_close(logits(back), logits(load_exact(tmp_path / "ours")), rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        logits(back), logits(load_exact(tmp_path / "ours")), rtol=0, atol=1e-4
+    )
 
 
 def test_an_impossible_conversion_is_explained_and_requantized_only_when_asked(tmp_path, cli):
@@ -149,7 +155,9 @@ def test_quantize_leaves_in_float_what_the_layout_cannot_shape(tmp_path, cli):
     assert f"128):\n  {DOWN}.weight" in report
     skipped = config_of(tmp_path)["quantization_config"]["modules_to_not_convert"]
     assert skipped == [DOWN, DOWN.replace("0", "1"), "lm_head"]
-    assert "not nf4" in cli("quantize", FLOAT, tmp_path / "x", "--layout", "mlx", "--format", "nf4", fails=True)
+    assert "not nf4" in cli(
+        "quantize", FLOAT, tmp_path / "x", "--layout", "mlx", "--format", "nf4", fails=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -173,11 +181,23 @@ def test_other_methods_are_refused_by_name(settings, name, tmp_path, cli):
     [
         (MLX, lambda t: t.pop(f"{DOWN}.scales"), "'scales' is missing"),
         (MLX, lambda t: t.pop(f"{DOWN}.weight"), "'weight' is missing"),
-        (METAL, lambda t: [t.pop(f"{DOWN}.{n}") for n in ("scales", "qbiases")], "scales are missing"),
-        (METAL, lambda t: t.update({f"{DOWN}.qbiases": t[f"{DOWN}.qbiases"][1:]}), "must have shape"),
+        (
+            METAL,
+            lambda t: [t.pop(f"{DOWN}.{n}") for n in ("scales", "qbiases")],
+            "scales are missing",
+        ),
+        (
+            METAL,
+            lambda t: t.update({f"{DOWN}.qbiases": t[f"{DOWN}.qbiases"][1:]}),
+            "must have shape",
+        ),
         (FP4, lambda t: t.pop(f"{DOWN}.weight.quant_state.bitsandbytes__fp4"), "is missing"),
         (FP4, lambda t: t.update({f"{DOWN}.weight": np.zeros((5, 1), np.uint8)}), "has 5 bytes"),
-        (MLX, lambda t: t.update({k: v[:64] for k, v in t.items() if DOWN in k}), "config makes it"),
+        (
+            MLX,
+            lambda t: t.update({k: v[:64] for k, v in t.items() if DOWN in k}),
+            "config makes it",
+        ),
         (FP4, lambda t: [t.pop(name) for name in list(t) if DOWN in name], "lacks"),
     ],
 )

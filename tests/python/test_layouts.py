@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 import torch
-from support import assert_same_bits, assert_same_tensors, gaussian
 
 import packmul
+from support import assert_same_bits, assert_same_tensors, gaussian
 
 
 @pytest.mark.parametrize(
@@ -72,8 +72,12 @@ def test_gpt_oss_takes_a_checkpoint_s_own_names():
     q = packmul.quantize(gaussian(3, 4, 64), "mxfp4")
     tensors = {f"down_proj_{name}": tensor for name, tensor in q.to_tensors("gpt_oss").items()}
     assert tensors["down_proj_blocks"].shape == (3, 4, 2, 16)
-    assert_same_bits(tensors["down_proj_blocks"].reshape(3, 4, 32), q.to_tensors("torchao")["qdata"])
-    assert_same_bits(packmul.dequantize(packmul.from_tensors("gpt_oss", tensors)), packmul.dequantize(q))
+    assert_same_bits(
+        tensors["down_proj_blocks"].reshape(3, 4, 32), q.to_tensors("torchao")["qdata"]
+    )
+    assert_same_bits(
+        packmul.dequantize(packmul.from_tensors("gpt_oss", tensors)), packmul.dequantize(q)
+    )
 
 
 def test_stored_tables_of_256_entries_are_used_and_kept():
@@ -107,7 +111,9 @@ def test_bitsandbytes_json_is_not_trusted(change, message):
     key = "weight.quant_state.bitsandbytes__nf4"
     text = json.dumps(json.loads(tensors[key].tobytes()) | change)
     with pytest.raises(ValueError, match=message):
-        packmul.from_tensors("bitsandbytes", tensors | {key: np.frombuffer(text.encode(), np.uint8)})
+        packmul.from_tensors(
+            "bitsandbytes", tensors | {key: np.frombuffer(text.encode(), np.uint8)}
+        )
 
 
 def test_codes_outside_their_format_are_refused():
@@ -115,7 +121,9 @@ def test_codes_outside_their_format_are_refused():
     with pytest.raises(ValueError, match="no 6-bit code"):
         packmul.from_tensors("torchao", fp6, "mxfp6_e2m3")
     with pytest.raises(ValueError, match=r"8 at index \[0, 1\], which is outside int4"):
-        packmul.from_tensors("aqt", {"qvalue": np.int8([[7, 8]]), "scale": np.ones((1, 1), "f")}, "int4")
+        packmul.from_tensors(
+            "aqt", {"qvalue": np.int8([[7, 8]]), "scale": np.ones((1, 1), "f")}, "int4"
+        )
 
 
 def test_arguments_must_agree_with_what_is_recorded():

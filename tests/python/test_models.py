@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+
+import packmul
 from support import DATA, assert_same_tensors
 from tiny_models import (
     IDS,
@@ -21,8 +23,6 @@ from tiny_models import (
     save_model,
     tensors_of,
 )
-
-import packmul
 
 KINDS = ["llama", "tied", "ragged", "gemma", "gpt2"]
 pytestmark = pytest.mark.filterwarnings("error:packmul")
@@ -37,7 +37,9 @@ def simulated(folder, format):
         if weight.ndim == 2:
             wide = module is head or isinstance(module, torch.nn.Embedding)
             axis = 0 if type(module).__name__ == "Conv1D" else 1
-            weight.data = packmul.fake_quantize(weight.data, "affine8" if wide else format, axis=axis)
+            weight.data = packmul.fake_quantize(
+                weight.data, "affine8" if wide else format, axis=axis
+            )
     return model
 
 
@@ -185,7 +187,9 @@ def test_a_quantized_checkpoint_takes_no_other_format():
         packmul.from_pretrained(DATA / "checkpoints/llama-mlx-4bit", "nf4")
 
 
-@pytest.mark.parametrize("folder", sorted((DATA / "releases").glob("*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "folder", sorted((DATA / "releases").glob("*")), ids=lambda path: path.name
+)
 def test_checkpoints_of_every_release_open(folder):
     assert_expected_logits(load_exact(folder), folder)
 

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+
+import packmul
 from support import (
     BF16,
     CHECKPOINTS,
@@ -16,8 +18,6 @@ from support import (
     relative_error,
     weight_sizes,
 )
-
-import packmul
 
 
 @pytest.mark.parametrize("format", packmul.formats())
@@ -55,7 +55,9 @@ def test_nothing_to_do():
 def test_more_rows_than_16_bits_count():
     q = packmul.quantize(gaussian(5, 32), "affine4")
     x = gaussian(65_537, 32)
-    assert_same_bits(packmul.linear(x, q, precision="fast")[-1], packmul.linear(x[-1], q, precision="fast"))
+    assert_same_bits(
+        packmul.linear(x, q, precision="fast")[-1], packmul.linear(x[-1], q, precision="fast")
+    )
 
 
 def test_the_plan_says_what_runs_and_why():
@@ -81,7 +83,11 @@ def test_the_plan_says_what_runs_and_why():
         (lambda q: packmul.matmul(gaussian(2, 64), q), ValueError, r"matmul.*must be 4"),
         (lambda q: packmul.linear(np.zeros(64), q), TypeError, "linear: x .*not float64"),
         (lambda q: packmul.linear([0.0] * 64, q), TypeError, "not list"),
-        (lambda q: packmul.linear(gaussian(64), q, gaussian(5)), ValueError, "bias must have shape"),
+        (
+            lambda q: packmul.linear(gaussian(64), q, gaussian(5)),
+            ValueError,
+            "bias must have shape",
+        ),
         (lambda q: packmul.linear(gaussian(64), q, precision="quick"), ValueError, "'quick'"),
         (lambda q: packmul.linear(gaussian(64), gaussian(4, 64)), TypeError, "QuantizedTensor"),
         (lambda q: packmul.embedding([1, 4], q), ValueError, r"id 4 at index \[1\]"),
@@ -107,7 +113,9 @@ def test_calls_from_several_threads():
 
 
 def run(script):
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=240)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=240
+    )
     assert done.returncode == 0, done.stderr
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, FLOATS, assert_same_bits, assert_same_tensors, gaussian
 
 import packmul
 from packmul import _core
+from support import BF16, FLOATS, assert_same_bits, assert_same_tensors, gaussian
 
 FORMATS = packmul.formats()
 each_method = pytest.mark.parametrize(
@@ -38,7 +38,10 @@ def test_any_shape_axis_and_group_size(data):
     assert_same_bits(decoded, packmul.fake_quantize(w, format, group_size, axis))
     assert_same_bits(packmul.dequantize(pickle.loads(pickle.dumps(q))), decoded)
     if w.size:  # the last group of the last line is quantized as it would be alone
-        line, decoded_line = (a.ravel() if axis is None else np.moveaxis(a, axis, -1).reshape(-1, a.shape[axis])[-1] for a in (w, decoded))
+        line, decoded_line = (
+            a.ravel() if axis is None else np.moveaxis(a, axis, -1).reshape(-1, a.shape[axis])[-1]
+            for a in (w, decoded)
+        )
         start = (len(line) - 1) // q.group_size * q.group_size
         alone = packmul.fake_quantize(line[start:], format, q.group_size)
         assert_same_bits(decoded_line[start:], alone)
@@ -62,7 +65,14 @@ def test_ocp_integers_have_the_step_of_the_standard():
 def test_views_give_the_bytes_of_a_contiguous_copy():
     w = gaussian(66, 130)
     misaligned = np.frombuffer(b"\0" + w.tobytes(), np.float32, offset=1).reshape(w.shape)
-    views = [w[::2], w.T, w[::-1, ::-1], np.broadcast_to(w[0], w.shape), misaligned, w.astype(">f4")]
+    views = [
+        w[::2],
+        w.T,
+        w[::-1, ::-1],
+        np.broadcast_to(w[0], w.shape),
+        misaligned,
+        w.astype(">f4"),
+    ]
     for view in views:
         plain = np.array(view, np.float32, order="C")
         q = packmul.quantize(plain, "affine4")
@@ -75,7 +85,9 @@ def test_views_give_the_bytes_of_a_contiguous_copy():
 def test_degenerate_groups_stay_finite(format, method, dtype):
     tiny = 1e-7 if dtype == np.float16 else 1e-39
     noise = gaussian(64)
-    w = np.stack([0 * noise, 0 * noise + 0.75, 0 * noise - 3, noise * 1e-6, noise * tiny]).astype(dtype)
+    w = np.stack([0 * noise, 0 * noise + 0.75, 0 * noise - 3, noise * 1e-6, noise * tiny]).astype(
+        dtype
+    )
     decoded = packmul.dequantize(packmul.quantize(w, format, 64, method=method), np.float32)
     assert np.all(decoded[0] == 0)
     if format.startswith("affine") and method == "brevitas":
@@ -113,10 +125,14 @@ def test_nan_and_inf(format, method, bad):
     expected[1, 32:64] = np.nan
     assert_same_bits(packmul.fake_quantize(spoilt, format, 32, method=method), expected)
     if has_nan_scale(format):
-        assert_same_bits(packmul.dequantize(packmul.quantize(spoilt, format, 32, method=method)), expected)
+        assert_same_bits(
+            packmul.dequantize(packmul.quantize(spoilt, format, 32, method=method)), expected
+        )
     else:
         with pytest.raises(ValueError, match=r"(NaN|Inf) at index \[1, 40\]"):
-            packmul.quantize(spoilt, format, 32, method=method, double_quant=method == "bitsandbytes")
+            packmul.quantize(
+                spoilt, format, 32, method=method, double_quant=method == "bitsandbytes"
+            )
 
 
 def test_brevitas_scales_with_no_code_are_rounded_up():
@@ -142,7 +158,9 @@ def test_results_are_of_the_kind_that_went_in():
     w = gaussian(8, 64, dtype=BF16)
     tensor = torch.tensor(w.astype(np.float32)).bfloat16()
     expected = packmul.dequantize(packmul.quantize(w.T, "affine4"))
-    assert_same_bits(packmul.dequantize(packmul.quantize(OnlyDLPack(tensor.T), "affine4")), expected)
+    assert_same_bits(
+        packmul.dequantize(packmul.quantize(OnlyDLPack(tensor.T), "affine4")), expected
+    )
     q = copy.deepcopy(packmul.quantize(tensor.T.requires_grad_(), "affine4")).to("cpu")
     assert q.dtype == q.scales().dtype == packmul.dequantize(q).dtype == torch.bfloat16
     assert q.to_tensors()["weight"].dtype == q.codes().dtype == torch.uint8

@@ -16,7 +16,9 @@ def seeded():
 
 
 def layer(format="affine4", **options):
-    return packmul.nn.Linear(packmul.quantize(torch.randn(24, 100), format), torch.randn(24), **options)
+    return packmul.nn.Linear(
+        packmul.quantize(torch.randn(24, 100), format), torch.randn(24), **options
+    )
 
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
@@ -111,6 +113,8 @@ def test_bad_tensors():
     with pytest.raises(TypeError, match=r"not torch\.float64"):
         packed(torch.zeros(100, dtype=torch.float64))
     with pytest.raises(ValueError, match="but its storage has 10"):
-        torch.ops.packmul.linear(torch.zeros(100), packed.weight[:10], packed.weight.spec, None, "fast")
+        torch.ops.packmul.linear(
+            torch.zeros(100), packed.weight[:10], packed.weight.spec, None, "fast"
+        )
     with pytest.raises(ValueError, match="is on meta"):
         packmul.quantize(torch.zeros(4, 64, device="meta"), "nf4")

@@ -1,9 +1,9 @@
 """The affine methods and layouts, against bytes from MLX, Transformers and torchao."""
 
 import numpy as np
-from support import assert_same_bits, assert_same_tensors, cases, weight_sizes
 
 import packmul
+from support import assert_same_bits, assert_same_tensors, cases, weight_sizes
 
 TORCHAO_NAMES = ("packed_weights", "weight_scales", "weight_zeros")
 

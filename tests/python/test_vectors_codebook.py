@@ -1,9 +1,9 @@
 """NF4, FP4 and dynamic 8-bit, against bytes from bitsandbytes."""
 
 import numpy as np
-from support import assert_same_bits, assert_same_tensors, cases
 
 import packmul
+from support import assert_same_bits, assert_same_tensors, cases
 
 
 def quantize(case, t, rounding):

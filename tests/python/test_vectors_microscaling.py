@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
-from support import assert_near_largest, assert_same_bits, assert_same_tensors, cases
 
 import packmul
+from support import assert_near_largest, assert_same_bits, assert_same_tensors, cases
 
 ELEMENTS = {
     "e2m1": "mxfp4",
@@ -49,7 +49,9 @@ def test_mlx(case, t):
     if format == "nvfp4" and (huge := np.abs(t["input"].astype(np.float32)) > 1e20).any():
         # MLX turns these into zeros. They must saturate.
         assert np.all(packmul.dequantize(ours)[huge] == np.sign(t["input"][huge]) * 6 * 448)
-        mended = np.where(huge.any(-1, keepdims=True), ours.to_tensors("mlx")["weight"], t["weight"])
+        mended = np.where(
+            huge.any(-1, keepdims=True), ours.to_tensors("mlx")["weight"], t["weight"]
+        )
         expected = theirs | {"weight": mended}
     assert_same_tensors(ours.to_tensors("mlx"), expected)
     q = packmul.from_tensors("mlx", theirs, format, dtype=t["input"].dtype)

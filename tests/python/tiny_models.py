@@ -52,7 +52,9 @@ def logits(model, ids=IDS):
 
 
 def load_exact(folder, *arguments, **options):
-    return packmul.from_pretrained(folder, *arguments, dtype=torch.float32, precision="exact", **options)
+    return packmul.from_pretrained(
+        folder, *arguments, dtype=torch.float32, precision="exact", **options
+    )
 
 
 def assert_expected_logits(model, folder):

@@ -45,7 +45,9 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = _tokenizer(folder, arguments.model)
     inputs = _encode(tokenizer, arguments)
     length = inputs["input_ids"].shape[1]
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    context = (
+        getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    )
     if not 0 < length < context:
         raise ValueError(f"the prompt has {length} tokens, but must have from 1 to {context - 1}")
 

@@ -44,7 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
         sub.set_defaults(run=run)
-        sub.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+        sub.add_argument(
+            "model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub"
+        )
         sub.add_argument("--threads", type=_positive, metavar="N", help="default: every core")
         return sub
 
@@ -61,7 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     sub = writing("quantize", rewrite.quantize, "Quantize a float model.")
     packing = [layout for layout in TARGETS if layout != "float"]
     sub.add_argument("--layout", type=str.lower, choices=packing, default="packmul")
-    sub.add_argument("--scale-rule", metavar="RULE", help="for MX formats: floor, ceil, even, rceil")
+    sub.add_argument(
+        "--scale-rule", metavar="RULE", help="for MX formats: floor, ceil, even, rceil"
+    )
     sub.add_argument(
         "--embedding-format",
         metavar="FORMAT",

@@ -66,7 +66,9 @@ def _print(report: Report, out: str) -> None:
     _print_by_reason("Left in float", report.floats)
     before, after = report.bytes_before, report.bytes_after
     share = f" ({after / before:.0%})" if before else ""
-    print(f"Wrote {out}, with {report.packed} packed weights: {size(before)} -> {size(after)}{share}")
+    print(
+        f"Wrote {out}, with {report.packed} packed weights: {size(before)} -> {size(after)}{share}"
+    )
 
 
 def _print_by_reason(title: str, reasons: Mapping[str, str]) -> None:

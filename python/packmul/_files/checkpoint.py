@@ -1,10 +1,9 @@
 """A checkpoint of any dialect, as a list of weights under the names that Transformers uses."""
 
 import functools
-import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +50,9 @@ class Checkpoint:
         stored = self.store.tensors[name]
         if self.settings and name.endswith(".weight") and stored.dtype.kind in "iu":
             raise ValueError(f"{stored.path}: {name} is packed, but its scales are missing")
-        return Weight(name, (name,), functools.partial(self.store.read, name), stored.shape, stored.dtype)
+        return Weight(
+            name, (name,), functools.partial(self.store.read, name), stored.shape, stored.dtype
+        )
 
     def _packed(self, entry: Entry) -> Weight:
         def load(part: slice | None = None) -> QuantizedTensor:

@@ -32,7 +32,9 @@ def quantization_of(config: Mapping[str, Any]) -> dict[str, Any] | None:
     if not settings:
         return None
     if not isinstance(settings, dict):
-        raise ValueError(f"config.json: the quantization settings must be an object, not {settings!r}")
+        raise ValueError(
+            f"config.json: the quantization settings must be an object, not {settings!r}"
+        )
     method = str(settings.get("quant_method", "mlx" if "bits" in settings else "unnamed")).lower()
     if settings.get("load_in_8bit"):
         method = "LLM.int8"

@@ -93,9 +93,7 @@ def _fused(name: str, pieces: Sequence[Weight], per_expert: int) -> Weight:
         raise ValueError(f"{first.name} has shape {first.shape}, which is not an expert's")
     count = first.shape[0] if stacked else len(pieces) // per_expert
     shape = (count, per_expert * first.shape[-2], first.shape[-1])
-    return Weight(
-        name, keys, lambda part=None: join(chosen(part), part), shape, first.dtype, True
-    )
+    return Weight(name, keys, lambda part=None: join(chosen(part), part), shape, first.dtype, True)
 
 
 def read_some(store: Store, entry: Entry, part: slice) -> dict[str, Any]:
@@ -121,7 +119,9 @@ def read_some(store: Store, entry: Entry, part: slice) -> dict[str, Any]:
     tensors = {}
     for local, key in entry.keys.items():
         length = int(per_expert.get(local, 0))
-        tensors[local] = store.read(key, slice(part.start * length, part.stop * length) if length else None)
+        tensors[local] = store.read(
+            key, slice(part.start * length, part.stop * length) if length else None
+        )
     record["shape"][0] = part.stop - part.start
     return tensors | {"weight.spec": np.frombuffer(json.dumps(record).encode(), np.uint8)}
 

@@ -3,7 +3,7 @@
 import shutil
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,9 @@ class Rewrite:
         self, out: Path, rewritten: Callable[[Weight], Tensors], recorded: Mapping[str, Any]
     ) -> Report:
         # Where a layout has one setting for all, the projections must be the ones to set it.
-        weights = sorted(self._weights, key=lambda weight: self._role_by_name(weight) in _SMALL_ROLES)
+        weights = sorted(
+            self._weights, key=lambda weight: self._role_by_name(weight) in _SMALL_ROLES
+        )
         sizes = [self._checkpoint.stored_bytes(weight) for weight in weights]
         # In a log, the bar is drawn only every few seconds.
         pace: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}

@@ -51,7 +51,9 @@ class Store:
         """A tensor, or a slice of its first axis."""
         # The file is mapped anew each time, so that the pages of earlier tensors are let go.
         with _opened(self.tensors[name].path) as file:
-            tensor: NDArray[Any] = file.get_tensor(name) if part is None else file.get_slice(name)[part]
+            tensor: NDArray[Any] = (
+                file.get_tensor(name) if part is None else file.get_slice(name)[part]
+            )
             return tensor
 
 
@@ -96,7 +98,9 @@ class ShardWriter:
         count = len(self._shards)
         weight_map = {}
         for i, names in enumerate(self._shards):
-            file = f"model-{i + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
+            file = (
+                f"model-{i + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
+            )
             (self._folder / f"{i}.shard").rename(self._folder / file)
             weight_map |= dict.fromkeys(names, file)
         if count > 1 or self._framework == "mlx":

@@ -108,7 +108,9 @@ class Mlx(Target):
 
     def floats(self, name: str, array: NDArray[Any]) -> Tensors:
         if self.architecture.model_type == "gpt2":
-            return {self._renamed(name): array.T if self.architecture.is_transposed(name) else array}
+            return {
+                self._renamed(name): array.T if self.architecture.is_transposed(name) else array
+            }
         role = self.architecture.role(name, array.shape, packed=False)
         if role is Role.EXPERTS and not self.refusal(name, role):
             stacks = [f"{module}.weight" for module in mlx_stacks(name)]

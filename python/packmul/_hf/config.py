@@ -58,7 +58,9 @@ class PackmulConfig(QuantizationConfigMixin):
         self._recipe()
 
     def _recipe(self) -> Recipe:
-        linear = Choice(self.format or DEFAULT_FORMAT, self.group_size, self.method, self.double_quant)
+        linear = Choice(
+            self.format or DEFAULT_FORMAT, self.group_size, self.method, self.double_quant
+        )
         embedding = Choice(self.embedding_format) if self.embedding_format else None
         return Recipe(linear, embedding, self.skip, self.overrides)
 

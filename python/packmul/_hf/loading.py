@@ -46,7 +46,9 @@ def from_pretrained(
         recipe["format"] = _core.find_format(format).name
     given = kwargs.pop("quantization_config", None)
     if given is not None and (recipe or not isinstance(given, PackmulConfig)):
-        raise ValueError("quantization_config must be a PackmulConfig, and come without its keywords")
+        raise ValueError(
+            "quantization_config must be a PackmulConfig, and come without its keywords"
+        )
     check_precision(precision)
     config = _load_config(name_or_folder, kwargs)
     stored = quantization_of(config.to_dict())

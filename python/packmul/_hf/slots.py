@@ -116,7 +116,9 @@ def install(
         module.register_parameter(attribute, weight)
 
 
-def _stand_in(module: Any, weight: Any, precision: str | None, share: ExpertShare | None) -> PackedModule:
+def _stand_in(
+    module: Any, weight: Any, precision: str | None, share: ExpertShare | None
+) -> PackedModule:
     if follows_experts_interface(module):
         return Experts(module, precision, share)
     if not isinstance(module, nn.Embedding):

@@ -79,7 +79,11 @@ class WeightLoader:
             name: source for name, source in self._ties.items() if self._is_ours(name)
         }
         for slot in dict.fromkeys(self._slots[name] for name in (*self._quantized, *self._hidden)):
-            found = {name: self._take(name) for name in slot.names if name in self._quantized or name in self._hidden}
+            found = {
+                name: self._take(name)
+                for name in slot.names
+                if name in self._quantized or name in self._hidden
+            }
             first = next(iter(found.values()))
             # As in Transformers, a tie holds unless the files contradict it.
             apart = [name for name, weight in found.items() if not _same(weight, first)]
@@ -121,7 +125,9 @@ class WeightLoader:
             name = rename(weight.name)
             if name in self._slots and (weight.packed or weight.rearranged or name in self._shares):
                 self._hidden[name] = weight
-                spellings = {name, *weight.keys, *map(rename, weight.keys)}
+                # Transformers reports keys under whatever it has renamed them to.
+                tails = {key.partition(".")[2] for key in weight.keys if key.count(".") > 1}
+                spellings = {name, *weight.keys, *map(rename, weight.keys), *tails}
                 ignored |= {rf"{re.escape(spelling)}(\.|$)" for spelling in spellings}
         if missing := self._shares.keys() - self._hidden.keys():
             raise ValueError(f"expert_parallel: {min(missing)} is not in the checkpoint")
@@ -134,7 +140,9 @@ class WeightLoader:
         model._keys_to_ignore_on_load_unexpected = ignored
 
     def _is_ours(self, name: str) -> bool:
-        return name in self._slots and any(alias in self._hidden for alias in self._slots[name].names)
+        return name in self._slots and any(
+            alias in self._hidden for alias in self._slots[name].names
+        )
 
     def _take(self, name: str) -> QuantizedTensor | torch.Tensor:
         if name in self._quantized:

@@ -17,7 +17,9 @@ class ExpertShare:
         self.group = None if group is True else group
         self.size, rank = dist.get_world_size(self.group), dist.get_rank(self.group)
         if num_experts < self.size:
-            raise ValueError(f"expert_parallel: {self.size} processes can't share {num_experts} experts")
+            raise ValueError(
+                f"expert_parallel: {self.size} processes can't share {num_experts} experts"
+            )
         starts = [num_experts * i // self.size for i in range(self.size + 1)]
         self.counts = [end - start for start, end in zip(starts, starts[1:], strict=False)]
         self.own = slice(starts[rank], starts[rank + 1])
@@ -25,7 +27,9 @@ class ExpertShare:
     def visit(self, rows: Tensor, sizes: Tensor, run: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """`run(rows, sizes)`, as if every expert were here. All processes must call it together."""
         held = self.own.stop - self.own.start
-        incoming = _exchange(sizes, self.counts, [held] * self.size, self.group).view(self.size, held)
+        incoming = _exchange(sizes, self.counts, [held] * self.size, self.group).view(
+            self.size, held
+        )
         sent = [int(part.sum()) for part in sizes.split(self.counts)]
         received = incoming.sum(1).tolist()
         rows = _Exchange.apply(rows, sent, received, self.group)

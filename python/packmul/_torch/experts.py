@@ -48,14 +48,18 @@ class Experts(PackedModule):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         tokens, per_token = top_k_index.shape
         experts, order = top_k_index.flatten().sort(stable=True)
-        sizes = experts.new_zeros(self.num_experts).scatter_add(0, experts, torch.ones_like(experts))
+        sizes = experts.new_zeros(self.num_experts).scatter_add(
+            0, experts, torch.ones_like(experts)
+        )
         rows = hidden_states.index_select(0, order // per_token)
         if self.share is None:
             rows = self._run(rows, sizes)
         else:
             self.share.check_intact(self._packed_parameters().values())
             rows = self.share.visit(rows, sizes, self._run)
-        rows = rows.index_select(0, order.argsort()).view(tokens, per_token, hidden_states.shape[-1])
+        rows = rows.index_select(0, order.argsort()).view(
+            tokens, per_token, hidden_states.shape[-1]
+        )
         return (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
     def _run(self, rows: Tensor, sizes: Tensor) -> Tensor:
@@ -88,4 +92,6 @@ class Experts(PackedModule):
 
     def extra_repr(self) -> str:
         packed = self._packed_parameters().items()
-        return ", ".join(f"{name}={p.quantized().format}{list(p.quantized().shape)}" for name, p in packed)
+        return ", ".join(
+            f"{name}={p.quantized().format}{list(p.quantized().shape)}" for name, p in packed
+        )

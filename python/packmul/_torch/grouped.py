@@ -57,7 +57,9 @@ def _gmm_result(lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Any, *setting
     return _empty(lhs, shape, options.out_dtype)
 
 
-def _gmm(lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Tensor | None, *settings: Any) -> Tensor:
+def _gmm(
+    lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Tensor | None, *settings: Any
+) -> Tensor:
     out = _gmm_result(lhs, rhs, sizes, existing, *settings)
     options = _Options(*settings)
     turned = options.spec is None and not rhs.is_contiguous() and rhs.mT.is_contiguous()
@@ -107,12 +109,20 @@ def _gmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _tgmm_result(
-    lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Any, offset: int, count: int | None, dtype: str | None
+    lhs: Tensor,
+    rhs: Tensor,
+    sizes: Tensor,
+    existing: Any,
+    offset: int,
+    count: int | None,
+    dtype: str | None,
 ) -> Tensor:
     return _empty(lhs, tgmm_shape(lhs.shape, rhs.shape, sizes.numel(), count), dtype)
 
 
-def _tgmm(lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Tensor | None, *settings: Any) -> Tensor:
+def _tgmm(
+    lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Tensor | None, *settings: Any
+) -> Tensor:
     out = _tgmm_result(lhs, rhs, sizes, existing, *settings)
     turned = not lhs.is_contiguous()
     _core.tgmm(

@@ -40,7 +40,10 @@ def needs_dispatch(x: Tensor, other: Tensor | None) -> bool:
         torch.compiler.is_compiling()
         or type(x) is not Tensor
         or not x.is_cpu
-        or (torch.is_grad_enabled() and (x.requires_grad or (other is not None and other.requires_grad)))
+        or (
+            torch.is_grad_enabled()
+            and (x.requires_grad or (other is not None and other.requires_grad))
+        )
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state() is not None

@@ -108,7 +108,9 @@ class PackedModule(torch.nn.Module):
         for name, parameter in self._parameters.items():
             if isinstance(parameter, PackedParameter):
                 if id(parameter) not in decoded:
-                    decoded[id(parameter)] = parameter.to_float(self.float_dtype, is_transposed(module))
+                    decoded[id(parameter)] = parameter.to_float(
+                        self.float_dtype, is_transposed(module)
+                    )
                 parameter = decoded[id(parameter)]
             module._parameters[name] = parameter
         return module.train(self.training)
@@ -124,7 +126,9 @@ class PackedModule(torch.nn.Module):
     def _packed_parameters(self) -> dict[str, PackedParameter]:
         return {n: p for n, p in self._parameters.items() if isinstance(p, PackedParameter)}
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, parameter in self._packed_parameters().items():
             del destination[prefix + name]

@@ -31,7 +31,9 @@ class FakeQuantize(nn.Module):
         return result
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{key}={value}" for key, value in self.options.items() if value is not None)
+        return ", ".join(
+            f"{key}={value}" for key, value in self.options.items() if value is not None
+        )
 
 
 def add_fake_quantization(
@@ -66,9 +68,15 @@ def add_fake_quantization(
         if _weight_quantizer(layer) or hasattr(layer, "input_quantizer"):
             raise ValueError(f"add_fake_quantization: '{name}' already has it")
         if inputs and type(layer) is nn.modules.linear.NonDynamicallyQuantizableLinear:
-            raise ValueError(f"add_fake_quantization: the input of '{name}' can't be reached; skip it")
-        on_weight = weights and FakeQuantize("weight", format=weights, axis=_weight_axis(layer), **options)
-        on_input = inputs and FakeQuantize("activation", format=inputs, axis=_input_axis(layer), **options)
+            raise ValueError(
+                f"add_fake_quantization: the input of '{name}' can't be reached; skip it"
+            )
+        on_weight = weights and FakeQuantize(
+            "weight", format=weights, axis=_weight_axis(layer), **options
+        )
+        on_input = inputs and FakeQuantize(
+            "activation", format=inputs, axis=_input_axis(layer), **options
+        )
         changes.append((layer, on_weight, on_input))
     for layer, on_weight, on_input in changes:
         if on_weight:
@@ -112,7 +120,11 @@ def _packed(layer: Any, quantizer: FakeQuantize) -> Linear:
 def _weight_axis(layer: nn.Module) -> int | None:
     if isinstance(layer, _TRANSPOSED_CONVOLUTIONS) or is_conv1d(layer):
         return 0
-    return 1 if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)) and not isinstance(layer, Linear) else None
+    return (
+        1
+        if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)) and not isinstance(layer, Linear)
+        else None
+    )
 
 
 def _input_axis(layer: nn.Module) -> int:

@@ -28,7 +28,9 @@ def _result(x: Tensor, *_: object) -> Tensor:
 
 def _forward(x: Tensor, *settings: Any) -> Tensor:
     out = _result(x)
-    _core.fake_quantize(floats(x, "fake_quantize: x"), settings[0], _options(settings), to_dlpack(out))
+    _core.fake_quantize(
+        floats(x, "fake_quantize: x"), settings[0], _options(settings), to_dlpack(out)
+    )
     return out
 
 

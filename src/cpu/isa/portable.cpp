@@ -71,7 +71,7 @@ struct Portable : Vectors<16> {
 
     /// `out[i]` gets the entries for byte i of each 32-bit lane.
     void look_up(U8 codes, F32 (&out)[kQuad]) const {
-      unroll<kQuad>([&](auto i) { out[i] = gather(entries, byte_of_lanes<Portable, i>(codes)); });
+      for (int i = 0; i < kQuad; ++i) out[i] = gather(entries, byte_of_lanes<Portable>(codes, i));
     }
 
     const float* entries;

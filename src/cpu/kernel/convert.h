@@ -41,18 +41,19 @@ void expand_scales_of(const ScaleSource& source, int64_t spans, SpanScales* out)
     F32 offset[Isa::kParts];
     __builtin_prefetch(from.scales + at + kAhead);
     if (from.offsets != nullptr) __builtin_prefetch(from.offsets + at + kAhead);
-    unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+    PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
       scale[part] = load_floats<Isa, Type>(from.scales + at, part) * from.unit;
-      offset[part] = from.offsets != nullptr
-                         ? Isa::fma(scale[part], shift, load_floats<Isa, Type>(from.offsets + at, part))
-                         : scale[part] * shift;
-    });
+      offset[part] =
+          from.offsets != nullptr
+              ? Isa::fma(scale[part], shift, load_floats<Isa, Type>(from.offsets + at, part))
+              : scale[part] * shift;
+    }
     count = group + 1 == from.groups ? spans : std::min(count, spans);
     for (spans -= count; count > 0; --count, ++out) {
-      unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+      PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
         store_vector(&out->scale, part, scale[part]);
         store_vector(&out->offset, part, offset[part]);
-      });
+      }
     }
     count = from.spans_per_group;
   }
@@ -109,21 +110,23 @@ void narrow(const float* from, int64_t count, DType dtype, void* to) {
 template <class Isa>
 void transpose(const float* from, int64_t stride, FloatLine* to) {
   using F32 = typename Isa::F32;
-  unroll<kLanes / 4>([&](auto quarter) PACKMUL_INLINE_LAMBDA {
-    unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+  PACKMUL_UNROLLED for (int quarter = 0; quarter < kLanes / 4; ++quarter) {
+    PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
       // Loading does the part of the transposition that would cross 128-bit lanes.
       F32 v[4];
-      unroll<4>([&](auto i) PACKMUL_INLINE_LAMBDA {
+      PACKMUL_UNROLLED for (int i = 0; i < 4; ++i) {
         v[i] = Isa::load_fours(from + (part * Isa::kWidth + i) * stride + quarter * 4, 4 * stride);
-      });
-      unroll<2>([&](auto) PACKMUL_INLINE_LAMBDA {
+      }
+      PACKMUL_UNROLLED for (int pass = 0; pass < 2; ++pass) {
         const F32 zipped[4]{Isa::zip_low(v[0], v[2]), Isa::zip_high(v[0], v[2]),
                             Isa::zip_low(v[1], v[3]), Isa::zip_high(v[1], v[3])};
-        unroll<4>([&](auto i) PACKMUL_INLINE_LAMBDA { v[i] = zipped[i]; });
-      });
-      unroll<4>([&](auto j) PACKMUL_INLINE_LAMBDA { store_vector(to + quarter * 4 + j, part, v[j]); });
-    });
-  });
+        PACKMUL_UNROLLED for (int i = 0; i < 4; ++i) { v[i] = zipped[i]; }
+      }
+      PACKMUL_UNROLLED for (int j = 0; j < 4; ++j) {
+        store_vector(to + quarter * 4 + j, part, v[j]);
+      }
+    }
+  }
 }
 
 }  // namespace packmul::detail::cpu

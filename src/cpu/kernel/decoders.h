@@ -46,10 +46,10 @@ struct Codes {
   }
 };
 
-/// Byte `Index` of each 32-bit lane.
-template <class Isa, int Index>
-PACKMUL_INLINE typename Isa::I32 byte_of_lanes(typename Isa::U8 bytes) {
-  return typename Isa::I32(typename Isa::U32(bytes) >> 8 * Index & 255);
+/// Byte `index` of each 32-bit lane.
+template <class Isa>
+PACKMUL_INLINE typename Isa::I32 byte_of_lanes(typename Isa::U8 bytes, int index) {
+  return typename Isa::I32(typename Isa::U32(bytes) >> 8 * index & 255);
 }
 
 /// Unsigned integers, which is also how signed ones are held.
@@ -63,9 +63,9 @@ struct IntegerDecoder : Codes<Isa, Bits> {
   template <int Quad>
   PACKMUL_INLINE void elements(const std::byte* block, F32 (&out)[kQuad]) const {
     const auto bytes = this->template codes<Quad>(block);
-    unroll<kQuad>([&](auto i) PACKMUL_INLINE_LAMBDA {
-      out[i] = __builtin_convertvector(byte_of_lanes<Isa, i>(bytes) - zero_, F32);
-    });
+    PACKMUL_UNROLLED for (int i = 0; i < kQuad; ++i) {
+      out[i] = __builtin_convertvector(byte_of_lanes<Isa>(bytes, i) - zero_, F32);
+    }
   }
 
   template <int Quad>
@@ -121,9 +121,9 @@ struct MinifloatDecoder : Codes<Isa, 1 + ExponentBits + FractionBits> {
   static constexpr int kTop = 0;
 
   // Shuffles that put two inputs of four rows in the high bytes of 16-bit lanes.
-    static constexpr uint8_t kPairs[2][16]{
-        {128, 0, 128, 4, 128, 8, 128, 12, 128, 1, 128, 5, 128, 9, 128, 13},
-        {128, 2, 128, 6, 128, 10, 128, 14, 128, 3, 128, 7, 128, 11, 128, 15}};
+  static constexpr uint8_t kPairs[2][16]{
+      {128, 0, 128, 4, 128, 8, 128, 12, 128, 1, 128, 5, 128, 9, 128, 13},
+      {128, 2, 128, 6, 128, 10, 128, 14, 128, 3, 128, 7, 128, 11, 128, 15}};
 
   explicit MinifloatDecoder(const Tables&) {}
 
@@ -132,12 +132,12 @@ struct MinifloatDecoder : Codes<Isa, 1 + ExponentBits + FractionBits> {
     constexpr float kGain = power_of_two(15 - Minifloat{ExponentBits, FractionBits}.bias());
     U8 bytes = this->template codes<Quad>(block);
     if constexpr (ExponentBits + FractionBits == 5) bytes = (bytes + 0x60) & 0x9F;  // sign to bit 7
-    unroll<2>([&](auto pair) PACKMUL_INLINE_LAMBDA {
+    PACKMUL_UNROLLED for (int pair = 0; pair < 2; ++pair) {
       const auto lanes = U16(Isa::shuffle(bytes, Isa::repeat(kPairs[pair])));
       Isa::widen_pair(as_halves<Isa, ExponentBits, FractionBits>(lanes), out[2 * pair],
                       out[2 * pair + 1]);
-    });
-    if constexpr (kGain != 1) unroll<kQuad>([&](auto i) PACKMUL_INLINE_LAMBDA { out[i] *= kGain; });
+    }
+    PACKMUL_UNROLLED for (auto& element : out) element *= kGain;
   }
 };
 
@@ -151,9 +151,9 @@ struct LargeTableDecoder : Codes<Isa, 8> {
   template <int Quad>
   PACKMUL_INLINE void elements(const std::byte* block, typename Isa::F32 (&out)[kQuad]) const {
     const auto bytes = this->template codes<Quad>(block);
-    unroll<kQuad>([&](auto i) PACKMUL_INLINE_LAMBDA {
-      out[i] = Isa::gather(entries_, byte_of_lanes<Isa, i>(bytes));
-    });
+    PACKMUL_UNROLLED for (int i = 0; i < kQuad; ++i) {
+      out[i] = Isa::gather(entries_, byte_of_lanes<Isa>(bytes, i));
+    }
   }
 
  private:

@@ -17,15 +17,15 @@ PACKMUL_INLINE void for_each_weight(const Weights& weights, const Use& use) {
     Decoder::prefetch(block);
     unroll<kQuadsPerBlock>([&](auto quad) PACKMUL_INLINE_LAMBDA {
       const SpanScales& scales = all_scales[(first + quad / 4 * 16) >> span_bits];
-      unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+      PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
         const F32 scale = load_vector<F32>(&scales.scale, part);
         const F32 offset = load_vector<F32>(&scales.offset, part);
         F32 elements[kQuad];
         decoder.template elements<quad>(block + part * Isa::kBytes, elements);
-        unroll<kQuad>([&](auto i) PACKMUL_INLINE_LAMBDA {
+        PACKMUL_UNROLLED for (int i = 0; i < kQuad; ++i) {
           use(first + quad * kQuad + i, part, Isa::fma(elements[i], scale, offset));
-        });
-      });
+        }
+      }
     });
     block += Decoder::kBlockBytes;
   }
@@ -46,10 +46,10 @@ void multiply_exact_packed(const Weights& weights, Rows x, FloatLine* lines) {
 
 template <class Isa, class Decoder>
 void expand_floats(const Weights& weights, std::byte* tile) {
-  for_each_weight<Isa, Decoder>(
-      weights, [=](int64_t input, auto part, auto weight) PACKMUL_INLINE_LAMBDA {
-        store_vector(tile + input * kLineBytes, part, weight);
-      });
+  for_each_weight<Isa, Decoder>(weights,
+                                [=](int64_t input, auto part, auto weight) PACKMUL_INLINE_LAMBDA {
+                                  store_vector(tile + input * kLineBytes, part, weight);
+                                });
 }
 
 template <class Isa, int Count>
@@ -62,15 +62,15 @@ void multiply_float_rows(const Weights& weights, const std::byte* x, int64_t str
 #pragma GCC unroll 4
   for (int64_t input = 0; input < depth; ++input) {
     F32 weight[Isa::kParts];
-    unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+    PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
       weight[part] = load_vector<F32>(tile + input * kLineBytes, part);
-    });
-    unroll<Count>([&](auto row) PACKMUL_INLINE_LAMBDA {
+    }
+    PACKMUL_UNROLLED for (int row = 0; row < Count; ++row) {
       const F32 value = splat<Isa>(reinterpret_cast<const float*>(x + row * stride)[input]);
-      unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+      PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
         sums.at[row][part] = Isa::fma(weight[part], value, sums.at[row][part]);
-      });
-    });
+      }
+    }
   }
   sums.store(lines);
 }

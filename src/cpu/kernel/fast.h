@@ -40,27 +40,27 @@ PACKMUL_INLINE void add_span(const Decoder& decoder, const std::byte* block,
     const std::byte* own_block = block + kPosition / kQuadsPerBlock * Decoder::kBlockBytes;
     if constexpr (kPosition % kQuadsPerBlock == 0) Decoder::prefetch(own_block);
     typename Dot::Operand levels[Isa::kParts];
-    unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+    PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
       levels[part] = Dot::operand(
           decoder.template levels<kPosition % kQuadsPerBlock>(own_block + part * Isa::kBytes));
-    });
-    unroll<Count>([&](auto row) PACKMUL_INLINE_LAMBDA {
+    }
+    PACKMUL_UNROLLED for (int row = 0; row < Count; ++row) {
       const auto four =
           typename Isa::I32{} + load<int32_t>(x + row * stride + sizeof(SpanHeader), step);
-      unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+      PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
         dots[row][part].template add<step>(levels[part], four);
-      });
-    });
+      }
+    }
   });
-  unroll<Count>([&](auto row) PACKMUL_INLINE_LAMBDA {
+  PACKMUL_UNROLLED for (int row = 0; row < Count; ++row) {
     const auto* header = reinterpret_cast<const SpanHeader*>(x + row * stride);
-    unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+    PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
       F32& sum = sums.at[row][part];
       sum = Isa::fma(load_vector<F32>(&scales.offset, part), splat<Isa>(header->sum), sum);
       sum = Isa::fma(__builtin_convertvector(dots[row][part].total(), F32),
                      load_vector<F32>(&scales.scale, part) * header->scale, sum);
-    });
-  });
+    }
+  }
 }
 
 template <class Isa, class Decoder, int Span, int Count>
@@ -96,9 +96,9 @@ void expand_levels(const Weights& weights, std::byte* tile) {
   for (int64_t blocks = weights.depth / kBlock; blocks > 0; --blocks) {
     Decoder::prefetch(block);
     unroll<kQuadsPerBlock>([&](auto quad) PACKMUL_INLINE_LAMBDA {
-      unroll<Isa::kParts>([&](auto part) PACKMUL_INLINE_LAMBDA {
+      PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
         store_vector(tile, part, decoder.template levels<quad>(block + part * Isa::kBytes));
-      });
+      }
       tile += kLineBytes;
     });
     block += Decoder::kBlockBytes;

@@ -31,7 +31,8 @@ PACKMUL_INLINE void unroll_over(const Body& body, std::integer_sequence<int, I..
   (body(Constant<First + I>{}), ...);
 }
 
-/// Calls `body(Constant<i>{})` for each i from `First` up to `End`.
+/// Calls `body(Constant<i>{})` for each i from `First` up to `End`. Each call is a
+/// function for the compiler to build, so use PACKMUL_UNROLLED unless i must be a constant.
 template <int End, int First = 0, class Body>
 PACKMUL_INLINE void unroll(const Body& body) {
   unroll_over<First>(body, std::make_integer_sequence<int, End - First>{});
@@ -71,15 +72,15 @@ struct Sums {
   using F32 = typename Isa::F32;
 
   PACKMUL_INLINE explicit Sums(const FloatLine* lines) {
-    unroll<Count * Isa::kParts>([&](auto i) PACKMUL_INLINE_LAMBDA {
+    PACKMUL_UNROLLED for (int i = 0; i < Count * Isa::kParts; ++i) {
       at[i / Isa::kParts][i % Isa::kParts] = load_vector<F32>(lines, i);
-    });
+    }
   }
 
   PACKMUL_INLINE void store(FloatLine* lines) const {
-    unroll<Count * Isa::kParts>([&](auto i) PACKMUL_INLINE_LAMBDA {
+    PACKMUL_UNROLLED for (int i = 0; i < Count * Isa::kParts; ++i) {
       store_vector(lines, i, at[i / Isa::kParts][i % Isa::kParts]);
-    });
+    }
   }
 
   F32 at[Count][Isa::kParts];
