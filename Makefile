@@ -9,7 +9,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 SPARE_MODEL := openai-community/gpt2
 CXX_FILES := $(shell find include src bindings tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-peers bench lint format clean
+.PHONY: demo test test-isas test-full test-peers bench lint format clean
 
 demo: $(BUILD)/installed
 	packmul quantize $(DEMO_MODEL) build/demo --overwrite || \
@@ -20,6 +20,14 @@ test: $(BUILD)/with-tests $(VENV)/has-test
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest -q
+
+# The instruction sets that this machine lacks, under emulation. This needs x86 Debian or Ubuntu.
+test-isas: $(BUILD)/with-tests
+	cmake --build $(BUILD)
+	tests/cpp/emulate $(BUILD) affine4 int7 affine8 nf4 mxfp4 mxfp6_e2m3 mxfp8_e4m3 dynamic8
+
+test-full: test test-peers
+	tests/cpp/emulate $(BUILD) '*'
 
 # Against the live tools, with a real model.
 test-peers: $(BUILD)/installed $(VENV)/has-test $(VENV)/has-peers

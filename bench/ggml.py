@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -49,43 +50,47 @@ class _Library:
         return int(function(*(ctypes.c_size_t(a) if isinstance(a, int) else a for a in arguments)))
 
 
-class Graph:
-    """`x` times each of `copies` quantized copies of `w`."""
+class Weights:
+    """Some quantized copies of `w`."""
 
-    def __init__(
-        self, type_name: str, w: NDArray[Any], x: NDArray[Any], copies: int, threads: int
-    ) -> None:
+    def __init__(self, type_name: str, w: NDArray[Any], copies: int, threads: int) -> None:
         ggml = self._ggml = _Library()
-        kind, (outputs, inputs) = _TYPE_IDS[type_name], w.shape
+        kind, (self._outputs, inputs) = _TYPE_IDS[type_name], w.shape
         if inputs % ggml("ggml_blck_size", kind):
             raise ImportError(f"{type_name} can't hold rows of {inputs}")
-        blocks = np.empty((outputs, ggml("ggml_row_size", kind, inputs)), np.uint8)
-        ggml("ggml_quantize_chunk", kind, w.ctypes.data, blocks.ctypes.data, 0, outputs, inputs, 0)
-        self.weight_bytes = blocks.nbytes
-
-        weights, others = (ggml("ggml_init", _ContextSettings(1 << 24, None, True)) for _ in "ab")
-        self._graph = ggml("ggml_new_graph", others)
-        activations = ggml("ggml_new_tensor_2d", others, _FLOAT32, inputs, len(x))
-        contents = {activations: x}
-        for _ in range(copies):
-            weight = ggml("ggml_new_tensor_2d", weights, kind, inputs, outputs)
-            contents[weight] = blocks
-            self._product = ggml("ggml_mul_mat", others, weight, activations)
-            ggml("ggml_build_forward_expand", self._graph, self._product)
+        blocks = np.empty((len(w), ggml("ggml_row_size", kind, inputs)), np.uint8)
+        ggml("ggml_quantize_chunk", kind, w.ctypes.data, blocks.ctypes.data, 0, len(w), inputs, 0)
+        self.nbytes = blocks.nbytes
 
         self._backend = ggml("ggml_backend_cpu_init")
         ggml("ggml_backend_cpu_set_n_threads", self._backend, threads)
         memory = "ggml_backend_cpu_buffer_type"
         if type_name in _INTERLEAVED and ggml.cpu.ggml_cpu_has_avx2():
             memory = "_Z35ggml_backend_cpu_repack_buffer_typev"
-        ggml("ggml_backend_alloc_ctx_tensors_from_buft", weights, ggml(memory))
-        ggml("ggml_backend_alloc_ctx_tensors", others, self._backend)
-        for tensor, array in contents.items():
-            ggml("ggml_backend_tensor_set", tensor, array.ctypes.data, 0, array.nbytes)
-        self._out = np.empty((len(x), outputs), np.float32)
+        context = self._context()
+        self._copies = [ggml("ggml_new_tensor_2d", context, kind, inputs, len(w)) for _ in range(copies)]
+        ggml("ggml_backend_alloc_ctx_tensors_from_buft", context, ggml(memory))
+        for copy in self._copies:
+            ggml("ggml_backend_tensor_set", copy, blocks.ctypes.data, 0, blocks.nbytes)
 
-    def run(self) -> NDArray[Any]:
-        out = self._out
-        self._ggml("ggml_backend_graph_compute", self._backend, self._graph)
-        self._ggml("ggml_backend_tensor_get", self._product, out.ctypes.data, 0, out.nbytes)
-        return out
+    def bind(self, x: NDArray[Any], copies: int) -> Callable[[], NDArray[Any]]:
+        """One graph that multiplies `x` by that many of the copies."""
+        ggml, context = self._ggml, self._context()
+        graph = ggml("ggml_new_graph", context)
+        activations = ggml("ggml_new_tensor_2d", context, _FLOAT32, x.shape[1], len(x))
+        products = [ggml("ggml_mul_mat", context, w, activations) for w in self._copies[:copies]]
+        for product in products:
+            ggml("ggml_build_forward_expand", graph, product)
+        ggml("ggml_backend_alloc_ctx_tensors", context, self._backend)
+        ggml("ggml_backend_tensor_set", activations, x.ctypes.data, 0, x.nbytes)
+        out = np.empty((len(x), self._outputs), np.float32)
+
+        def run() -> NDArray[Any]:
+            ggml("ggml_backend_graph_compute", self._backend, graph)
+            ggml("ggml_backend_tensor_get", products[-1], out.ctypes.data, 0, out.nbytes)
+            return out
+
+        return run
+
+    def _context(self) -> int:
+        return self._ggml("ggml_init", _ContextSettings(1 << 24, None, True))

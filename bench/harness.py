@@ -3,11 +3,13 @@
 Each lives in a process of its own, where no other's threads can spin against it.
 """
 
+import itertools
 import multiprocessing
 import os
 import platform
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -39,43 +41,46 @@ def cpu_name() -> str:
     return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
-def race(builders: Mapping[str, Callable[[], Step]], rounds: int = 9) -> dict[str, Timing]:
-    """Time every contender that can be built here. The others are named and left out."""
+def race(builders: Mapping[str, Callable[[], list[Step]]], rounds: int = 9) -> dict[str, list[Timing]]:
+    """Time each step of every contender that can be built here. The others are named and left out."""
     context = multiprocessing.get_context("spawn")
-    entrants = {}
+    processes, pipes, facts = {}, {}, {}
     for name, build in builders.items():
         pipe, their_end = context.Pipe()
-        process = context.Process(target=_compete, args=(build, their_end), daemon=True)
-        process.start()
+        processes[name] = context.Process(target=_compete, args=(build, their_end), daemon=True)
+        processes[name].start()
         their_end.close()
-        facts = pipe.recv()
-        if isinstance(facts, ImportError):
-            print(f"{name} is left out: {facts}")
+        reply = pipe.recv()
+        if isinstance(reply, ImportError):
+            print(f"{name} is left out: {reply}")
         else:
-            entrants[name] = (process, pipe, facts)
+            pipes[name], facts[name] = pipe, reply
 
-    times: dict[str, list[float]] = {name: [] for name in entrants}
-    for _ in range(rounds):
-        for name, (_, pipe, _) in entrants.items():
-            time.sleep(0.08)  # for the last one's threads to fall asleep
-            pipe.send("go")
-            times[name].append(pipe.recv())
-    for process, pipe, _ in entrants.values():
-        pipe.send("stop")
-        process.join()
-    return {name: Timing(statistics.median(times[name]), entrants[name][2]) for name in entrants}
+    times: dict[tuple[str, int], list[float]] = defaultdict(list)
+    for step, _ in itertools.product(range(max(map(len, facts.values()))), range(rounds)):
+        for name in [name for name in pipes if step < len(facts[name])]:
+            time.sleep(0.03)  # for the last one's threads to fall asleep
+            pipes[name].send(step)
+            times[name, step].append(pipes[name].recv())
+    for name, pipe in pipes.items():
+        pipe.send(None)
+        processes[name].join()
+    return {
+        name: [Timing(statistics.median(times[name, i]), known) for i, known in enumerate(each)]
+        for name, each in facts.items()
+    }
 
 
-def _compete(build: Callable[[], Step], pipe: Connection) -> None:
+def _compete(build: Callable[[], list[Step]], pipe: Connection) -> None:
     try:
-        step = build()
+        steps = build()
     except ImportError as missing:
         pipe.send(missing)
         return
-    pipe.send(step.facts)
-    while pipe.recv() == "go":
+    pipe.send([step.facts for step in steps])
+    while (index := pipe.recv()) is not None:
         marks = [time.perf_counter()]
-        while marks[-1] - marks[0] < 0.15:
-            step.run()
+        while marks[-1] - marks[0] < 0.1:
+            steps[index].run()
             marks.append(time.perf_counter())
-        pipe.send(min(map(float.__sub__, marks[1:], marks)) / step.units)
+        pipe.send(min(end - start for start, end in itertools.pairwise(marks)) / steps[index].units)

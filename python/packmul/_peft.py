@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import layer as lora
 from peft.tuners.lora.model import LoraModel
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from packmul._functions import dequantize, quantize
@@ -206,4 +207,18 @@ def _choose_our_layers() -> None:
     LoraModel._create_and_replace = create_for_packed  # type: ignore[method-assign]
 
 
+def _unpack_what_is_trained_whole() -> None:
+    """`modules_to_save` and `trainable_token_indices` need floats."""
+    wrap = AuxiliaryTrainingWrapper.__init__
+
+    @functools.wraps(wrap)
+    def wrap_floats(self: Any, module_to_save: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(module_to_save, PackedModule):
+            module_to_save = module_to_save.to_float().requires_grad_(False)
+        wrap(self, module_to_save, *args, **kwargs)
+
+    AuxiliaryTrainingWrapper.__init__ = wrap_floats  # type: ignore[method-assign]
+
+
 _choose_our_layers()
+_unpack_what_is_trained_whole()

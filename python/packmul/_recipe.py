@@ -19,6 +19,8 @@ DEFAULT_EMBEDDING_FORMAT = "affine8"
 
 # A router's small errors change which experts run, and it is a tiny share of the bytes.
 _ROUTERS = ("*.gate", "*.gate.*", "*.router", "*.router.*", "*.shared_expert_gate")
+# These are small too, and are what fine-tuning trains whole.
+_TASK_HEADS = ("score", "classifier", "classifier.*", "qa_outputs")
 # Rows are padded to 32 codes, so narrower ones would hardly shrink.
 _NARROWEST_ROW = 16
 
@@ -79,11 +81,13 @@ class Recipe:
         for pattern in self.skip:
             if matches(pattern, modules):
                 return f"skipped by '{pattern}'"
+        if is_router(modules):
+            return "a router"
         for pattern in self.overrides:
             if matches(pattern, modules):
                 return self._override(pattern)
-        if is_router(modules):
-            return "a router"
+        if any(matches(pattern, modules) for pattern in _TASK_HEADS):
+            return "a classifier's head"
         if inputs < _NARROWEST_ROW:
             return f"rows of {inputs} are too short to gain"
         if role in (Role.LINEAR, Role.EXPERTS):

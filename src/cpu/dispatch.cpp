@@ -6,6 +6,10 @@
 #include "cpu/kernels.h"
 #include "packmul/runtime.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace packmul {
 namespace detail::cpu {
 namespace {
@@ -13,15 +17,27 @@ namespace {
 // Best first.
 const std::vector<const Kernels*>& runnable() {
   static const auto all = [] {
+#ifdef PACKMUL_EMULATE_AVX512
+    return std::vector{&avx512_vnni_kernels(), &avx512_kernels()};
+#else
     std::vector<const Kernels*> found;
-#ifdef __x86_64__
+#if defined(__x86_64__)
     // Every CPU with both of these has F16C too.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+      if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+        if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512_vnni_kernels());
+        found.push_back(&avx512_kernels());
+      }
       found.push_back(&avx2_kernels());
     }
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+    found.push_back(&neon_kernels());
+#elif defined(__aarch64__) && defined(__linux__)
+    if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) found.push_back(&neon_kernels());
 #endif
     found.push_back(&portable_kernels());
     return found;
+#endif
   }();
   return all;
 }

@@ -70,15 +70,18 @@ struct Rows {
 using Multiply = void(const Weights& weights, Rows x, FloatLine* sums);
 using Expand = void(const Weights& weights, std::byte* tile);
 
-/// The kernels for one way of decoding. Those that multiply packed codes directly are for a few
-/// rows; for more, codes are expanded once into a tile that stays in the first-level cache.
-struct DecoderKernels {
-  Multiply* exact_packed = nullptr;
-  Expand* expand_floats = nullptr;  ///< To a `FloatLine` for each input.
+// Each decoder has kernels that multiply packed codes directly, for a few rows. For more, its codes
+// are expanded once into a tile that stays in the first-level cache.
 
-  std::array<Multiply*, kSpanChoices> fast_packed{};
-  std::array<Multiply*, kSpanChoices> fast_tile{};
-  Expand* expand_levels = nullptr;  ///< To a line of bytes for each quad. Null without `fast`.
+struct ExactKernels {
+  Multiply* packed = nullptr;
+  Expand* expand = nullptr;  ///< To a `FloatLine` for each input, for `multiply_floats`.
+};
+
+struct FastKernels {
+  std::array<Multiply*, kSpanChoices> packed{};
+  std::array<Multiply*, kSpanChoices> tile{};
+  Expand* expand = nullptr;  ///< To a line of levels for each quad. Null if there are no levels.
   /// What the dot product subtracts from every level, to make it a signed byte.
   int level_bias = 0;
 };
@@ -94,6 +97,9 @@ enum class Decoder : uint8_t {
   kLargeTable,
   kCount,
 };
+
+template <class T>
+using ByDecoder = std::array<T, static_cast<size_t>(Decoder::kCount)>;
 
 /// The greatest level of `Decoder::kSmallTable`: enough for E2M1, doubled and made unsigned.
 inline constexpr int kSmallTableTop = 24;
@@ -122,7 +128,8 @@ struct Kernels {
   /// Up to this many rows, multiplying packed codes beats expanding them.
   int most_packed_fast_rows;
   int most_packed_exact_rows;
-  std::array<DecoderKernels, static_cast<size_t>(Decoder::kCount)> decoders;
+  ByDecoder<ExactKernels> exact;
+  ByDecoder<FastKernels> fast;
 
   Multiply* multiply_floats;
   void (*expand_scales)(const ScaleSource& source, int64_t spans, SpanScales* scales);
@@ -147,5 +154,8 @@ const Kernels& active_kernels();
 // One for each file in isa/. Call one only on a CPU that has its instructions.
 const Kernels& portable_kernels();
 const Kernels& avx2_kernels();
+const Kernels& avx512_kernels();
+const Kernels& avx512_vnni_kernels();
+const Kernels& neon_kernels();
 
 }  // namespace packmul::detail::cpu

@@ -15,8 +15,8 @@ class PackedProduct {
   // A few rows wait on memory, so each panel is read straight through.
   void packed(const Task& task, Scratch& scratch) const {
     Multiply* kernel = plan_.precision == Precision::kFast
-                           ? plan_.decoder->fast_packed[span_index(plan_.span)]
-                           : plan_.decoder->exact_packed;
+                           ? plan_.fast->packed[span_index(plan_.span)]
+                           : plan_.exact->packed;
     for (int64_t tile = 0; tile < task.tiles; ++tile) {
       for (int64_t input = 0; input < geometry_.columns; input += kFastChunk) {
         x_.find_patches(task.segment.first_row, task.segment.rows, input, scratch.patches);
@@ -28,15 +28,15 @@ class PackedProduct {
 
   // Many rows keep one chunk of activations in cache while all the task's panels pass over it.
   void fast_tiles(const Task& task, Scratch& scratch) const {
-    Multiply* kernel = plan_.decoder->fast_tile[span_index(plan_.span)];
+    Multiply* kernel = plan_.fast->tile[span_index(plan_.span)];
     auto* levels = reinterpret_cast<std::byte*>(scratch.tile.data());
     auto* after = reinterpret_cast<std::byte*>(scratch.second_tile.data());
-    const auto zero = static_cast<uint8_t>(plan_.decoding->levels.zero - plan_.decoder->level_bias);
+    const auto zero = static_cast<uint8_t>(plan_.decoding->levels.zero - plan_.fast->level_bias);
     for (int64_t input = 0; input < geometry_.columns; input += kFastChunk) {
       x_.find_patches(task.segment.first_row, task.segment.rows, input, scratch.patches);
       for (int64_t tile = 0; tile < task.tiles; ++tile) {
         Weights weights = reader_.read(panel(task, tile), input, kFastChunk, scratch);
-        plan_.decoder->expand_levels(weights, levels);
+        plan_.fast->expand(weights, levels);
         weights.lines = levels;
         if (plan_.ragged) {
           plan_.kernels->split_levels(weights.depth / kBlock, scratch.boundaries.data(), zero,

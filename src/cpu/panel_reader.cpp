@@ -25,7 +25,7 @@ PanelReader::PanelReader(const Packed& packed, const KernelPlan& plan)
   const Decoding::Line line = fast ? plan.decoding->levels : plan.decoding->elements;
   tables_.entries = packed.table();
   unit_ = line.unit;
-  shift_ = static_cast<float>((fast ? plan.decoder->level_bias : 0) - line.zero);
+  shift_ = static_cast<float>((fast ? plan.fast->level_bias : 0) - line.zero);
 }
 
 Weights PanelReader::read(Panel panel, int64_t column, int64_t most, Scratch& scratch) const {
@@ -43,11 +43,11 @@ Weights PanelReader::decode(Panel panel, int64_t column, int64_t most, Scratch& 
   Weights weights = read(panel, column, most, scratch);
   auto* tile = reinterpret_cast<std::byte*>(scratch.tile.data());
   if (plan_.ragged) {
-    plan_.decoder->expand_floats({weights.lines, kUnitScales.data(), &tables_, 64, weights.depth},
+    plan_.exact->expand({weights.lines, kUnitScales.data(), &tables_, 64, weights.depth},
                                  tile);
     plan_.kernels->scale_across(weights, scratch.boundaries.data(), scratch.tile.data());
   } else {
-    plan_.decoder->expand_floats(weights, tile);
+    plan_.exact->expand(weights, tile);
   }
   weights.lines = tile;
   return weights;

@@ -33,7 +33,8 @@ const Decoding& decoding_of(const Format& format);
 
 struct KernelPlan {
   const Kernels* kernels;
-  const DecoderKernels* decoder;
+  const ExactKernels* exact;
+  const FastKernels* fast;
   const Decoding* decoding;
   Direction direction;
   Precision precision;

@@ -141,9 +141,9 @@ Spec Import::recorded_spec(Spec spec) const {
   if (options.shape && *options.shape != spec.shape) {
     fail(op, "shape= is ", *options.shape, ", but the tensors record ", spec.shape);
   }
-  if (options.group_size &&
-      make_spec(op, *spec.format, spec.shape, spec.dtype, options.group_size, spec.axis)
-              .group_size != spec.group_size) {
+  const int64_t length = std::max<int64_t>(Grouping(spec).length, 1);
+  const auto in_effect = [=](int64_t size) { return size == kWholeRow ? length : std::min(size, length); };
+  if (options.group_size && in_effect(*options.group_size) != in_effect(spec.group_size)) {
     fail(op, "group_size= is ", *options.group_size, ", but the tensors record ", spec.group_size);
   }
   spec.dtype = options.dtype.value_or(spec.dtype);

@@ -1,4 +1,10 @@
-find_package(GTest REQUIRED)
+set(PACKMUL_GTEST_SOURCE "" CACHE PATH "GoogleTest's source, to build it too, as when cross-compiling")
+if(PACKMUL_GTEST_SOURCE)
+  set(BUILD_GMOCK OFF)
+  add_subdirectory(${PACKMUL_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL)
+else()
+  find_package(GTest REQUIRED)
+endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(packmul_tests ${sources})

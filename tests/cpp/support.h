@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <random>
@@ -86,7 +87,9 @@ inline testing::AssertionResult same_bits(std::span<const float> a, std::span<co
 
 template <class Body>
 void for_each_isa(const Body& body) {
-  for (const std::string_view isa : available_isas()) {
+  // Under an emulator, this names the one that it is there to test. It must exist.
+  const char* only = std::getenv("PACKMUL_TEST_ISA");  // NOLINT(concurrency-mt-unsafe)
+  for (const std::string_view isa : only != nullptr ? std::vector<std::string_view>{only} : available_isas()) {
     SCOPED_TRACE(isa);
     set_isa(isa);
     body();

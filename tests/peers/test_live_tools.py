@@ -2,6 +2,7 @@
 
 import math
 import pydoc_data.topics
+from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn
@@ -129,3 +130,19 @@ def test_perplexity(source, text):
     exact = perplexity()
     assert exact == pytest.approx(perplexity(dequantize=True), rel=1e-4)
     assert perplexity(precision="fast") == pytest.approx(exact, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"), [("quantize", "qwen3moe-float"), ("convert", "gptoss-mxfp4")]
+)
+def test_mlx_lm_loads_our_experts(command, name, tmp_path):
+    write(command, Path(__file__).parents[1] / "data/checkpoints" / name, tmp_path, "--layout", "mlx")
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    # The two libraries differ on YaRN, and mlx-lm knows these settings by their older names.
+    config.rope_parameters = {"rope_type": "default", "rope_theta": 10000.0}
+    config.save_pretrained(tmp_path)
+    older_names = {"num_experts": config.num_local_experts, "rope_theta": 10000.0}
+    model, _ = mlx_lm.utils.load_model(tmp_path, model_config=older_names)
+    model.set_dtype(mx.float32)
+    ids = torch.arange(12)[None]
+    assert_agree(torch.tensor(np.array(model(mx.array(ids.numpy())))), ours(tmp_path, ids))

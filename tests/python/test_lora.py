@@ -130,3 +130,14 @@ def test_trainer_with_checkpointing_in_bfloat16(tmp_path):
     )
     with torch.no_grad():
         assert again(IDS, labels=IDS).loss < 0.7 * first
+
+
+@pytest.mark.parametrize("whole", [{"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [3, 4]}], ids=str)
+def test_what_is_trained_whole_is_unpacked(whole):
+    base = load_exact(CHECKPOINTS / "llama-mlx-4bit")
+    expected = logits(base)
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], **whole))
+    assert_close(logits(model), expected)
+    ids = IDS % 5
+    model(ids, labels=ids).loss.backward()
+    assert all(p.grad.any() for name, p in trainable(model).items() if "lora_A" not in name)

@@ -24,7 +24,7 @@ from tiny_models import (
     tensors_of,
 )
 
-KINDS = ["llama", "tied", "ragged", "gemma", "gpt2"]
+KINDS = ["llama", "tied", "ragged", "gemma", "olmo", "gpt2"]
 pytestmark = pytest.mark.filterwarnings("error:packmul")
 
 
@@ -180,6 +180,36 @@ def test_a_nan_weight_is_named(format, tmp_path):
     folder = edited(save_model("llama", tmp_path / "good"), tmp_path / "bad", spoil)
     with pytest.raises(ValueError, match=r"layers.1.mlp.up_proj.weight: .*NaN.* \[3, 5\]"):
         packmul.from_pretrained(folder, format)
+
+
+def test_layers_whose_weight_the_model_reads_stay_in_float(tmp_path, cli):
+    source = save_model("mamba", tmp_path / "float")
+    cli("quantize", source, tmp_path / "packed")
+    for folder in (source, tmp_path / "packed"):
+        with pytest.warns(UserWarning, match=r"dt_proj.weight \(MambaMixer reads the weight"):
+            assert logits(packmul.from_pretrained(folder)).isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_options_given_to_transformers_apply_to_a_packed_checkpoint():
+    def load(**options):
+        config = packmul.PackmulConfig(**options)
+        return transformers.AutoModelForCausalLM.from_pretrained(DATA / "releases/v1", quantization_config=config)
+
+    assert load(precision="exact").lm_head.precision == "exact"
+    assert not formats_of(load(dequantize=True))
+
+
+def test_a_model_packed_after_training_saves_and_reloads(tmp_path):
+    def trained(*formats):
+        model = transformers.AutoModelForCausalLM.from_pretrained(save_model("tied", tmp_path / "float"))
+        return packmul.nn.pack_fake_quantized(packmul.nn.add_fake_quantization(model, *formats))
+
+    model = trained("int4")
+    model.save_pretrained(tmp_path / "packed")
+    assert torch.equal(logits(load_exact(tmp_path / "packed")), logits(model))
+    with pytest.raises(ValueError, match="can't record fake quantization"):
+        trained("int4", "int8").save_pretrained(tmp_path / "inputs")
 
 
 def test_a_quantized_checkpoint_takes_no_other_format():

@@ -118,3 +118,9 @@ def test_bad_tensors():
         )
     with pytest.raises(ValueError, match="is on meta"):
         packmul.quantize(torch.zeros(4, 64, device="meta"), "nf4")
+
+
+def test_forward_mode_is_refused_rather_than_zero():
+    x = torch.randn(2, 100)
+    with pytest.raises(NotImplementedError, match="no forward-mode"):
+        torch.func.jvp(layer(), (x,), (x,))

@@ -1,7 +1,7 @@
 """What a tensor is, judged by its name and the config, since files are rewritten without a model.
 
-A wrong guess costs size or speed but not correctness: the loader checks each packed weight against
-the real model, and decodes any that it can't run packed.
+A wrong guess never gives a wrong result: the loader checks each packed weight against the real
+model, decodes any that it can't run packed, and fails if one has no place there.
 """
 
 import re
@@ -26,6 +26,7 @@ def module_of(name: str) -> str:
 class Architecture:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.model_type = str(config.get("model_type"))
+        self.is_gpt_oss = self.model_type == "gpt_oss"
         self._config = config
 
     def role(self, name: str, shape: tuple[int, ...], packed: bool) -> Role | None:
@@ -42,14 +43,18 @@ class Architecture:
         """Whether the float form is [..., in, out]. Packed weights are always [..., out, in]."""
         if self.model_type in _CONV1D_MODELS:
             return name.endswith(".weight") and bool(_CONV1D.fullmatch(module_of(name)))
-        return self.model_type == "gpt_oss" and bool(_EXPERTS.fullmatch(name))
+        return self.is_gpt_oss and bool(_EXPERTS.fullmatch(name))
 
     def module_names(self, name: str) -> list[str]:
         """The names that a pattern may know a tensor's module by."""
         module = module_of(name)
         if self.model_type in _CONV1D_MODELS and not module.startswith(("transformer.", "lm_head")):
             return [f"transformer.{module}", module]  # GPT-2's files leave the prefix out
-        return [module]
+        if _EXPERTS.fullmatch(name):
+            names = [module, name]
+        else:
+            names = [module, "lm_head"] if module == "embed_out" else [module]
+        return names + [n.replace(".block_sparse_moe.", ".mlp.") for n in names if "_moe." in n]
 
     def is_token_embedding(self, name: str) -> bool:
         return name.endswith(".weight") and bool(_TOKEN_EMBEDDING.fullmatch(module_of(name)))
@@ -64,7 +69,7 @@ class Architecture:
 
     def _knows_experts(self, name: str, shape: tuple[int, ...]) -> bool:
         """Some files hold fused experts transposed, so the hidden size must be where expected."""
-        if self.model_type == "gpt_oss":
+        if self.is_gpt_oss:
             return True
         hidden_axis = 1 if name.endswith(".down_proj") else 2
         return "text_config" not in self._config and (

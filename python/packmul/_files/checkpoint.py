@@ -37,7 +37,8 @@ class Checkpoint:
         weights += [self._float(name) for name in self.store.tensors if name not in claimed]
         if self.dialect == "mlx" and self.architecture.model_type == "gpt2":
             weights = [self._from_mlx_gpt2(weight) for weight in weights]
-        self.weights = sorted(experts.fuse(weights), key=lambda weight: _in_order(weight.name))
+        fused = experts.fuse(weights, self.architecture.is_gpt_oss)
+        self.weights = sorted(fused, key=lambda weight: _in_order(weight.name))
 
     @property
     def nbytes(self) -> int:

@@ -15,21 +15,24 @@ from packmul._files.store import Store
 from packmul._files.weight import Weight
 from packmul._tensor import QuantizedTensor, from_tensors
 
-_SINGLE = re.compile(r"(.*)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
-_MLX_STACK = re.compile(r"(.*)\.switch_mlp\.()(gate_proj|up_proj|down_proj)\.weight")
+_SINGLE = re.compile(r"(.*)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.(weight)")
+_MLX_STACK = re.compile(r"(.*)\.(?:switch_mlp|experts)\.()(gate_proj|up_proj|down_proj)\.(weight|bias)")
 _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
-def fuse(weights: Sequence[Weight]) -> Iterator[Weight]:
-    """The same weights, with each block's experts as `gate_up_proj` and `down_proj`."""
-    blocks: dict[str, dict[str, dict[str, Weight]]] = defaultdict(lambda: defaultdict(dict))
+def fuse(weights: Sequence[Weight], gpt_oss: bool) -> Iterator[Weight]:
+    """The same weights, with each block's experts as `gate_up_proj` and `down_proj`.
+
+    gpt-oss interleaves the outputs of gate and up, has biases, and transposes its floats.
+    """
+    blocks: dict[tuple[str, str], dict[str, dict[str, Weight]]] = defaultdict(lambda: defaultdict(dict))
     for weight in weights:
         if found := _SINGLE.fullmatch(weight.name) or _MLX_STACK.fullmatch(weight.name):
-            block, index, projection = found.groups()
-            blocks[block][_MIXTRAL.get(projection, projection)][index] = weight
+            block, index, projection, kind = found.groups()
+            blocks[block, "_bias" * (kind == "bias")][_MIXTRAL.get(projection, projection)][index] = weight
         else:
             yield weight
-    for block, projections in blocks.items():
+    for (block, suffix), projections in blocks.items():
         gated = "gate_proj" in projections
         first = ("gate_up_proj", ["gate_proj", "up_proj"]) if gated else ("up_proj", ["up_proj"])
         count = max(map(len, projections.values()))
@@ -39,16 +42,16 @@ def fuse(weights: Sequence[Weight]) -> Iterator[Weight]:
                 pieces = [projections[source][index] for index in indices for source in sources]
             except KeyError:
                 raise ValueError(f"{block}: some experts' part of {name} is missing") from None
-            yield _fused(f"{block}.experts.{name}", pieces, len(sources))
+            yield _fused(f"{block}.experts.{name}{suffix}", pieces, len(sources), gpt_oss)
 
 
-def _fused(name: str, pieces: Sequence[Weight], per_expert: int) -> Weight:
+def _fused(name: str, pieces: Sequence[Weight], per_expert: int, gpt_oss: bool) -> Weight:
     """`pieces` go expert by expert, gate before up, unless each is already a stack."""
     keys = tuple(key for piece in pieces for key in piece.keys)
     first = pieces[0]
     if any((piece.shape, piece.dtype) != (first.shape, first.dtype) for piece in pieces):
         raise ValueError(f"{name}: the experts' tensors differ in shape or type")
-    stacked = ".switch_mlp." in first.name
+    stacked = not _SINGLE.fullmatch(first.name)
 
     def chosen(part: slice | None) -> Iterator[Any]:
         if stacked or part is None:
@@ -67,7 +70,8 @@ def _fused(name: str, pieces: Sequence[Weight], per_expert: int) -> Weight:
                 raise ValueError(f"{name}: the experts' tensors differ in shape")
             joined[slice(None) if stacked else i // per_expert, i % per_expert] = array
         assert joined is not None
-        return joined.reshape(len(joined), -1, joined.shape[-1])
+        ordered = joined.swapaxes(1, 2) if gpt_oss else joined
+        return ordered.reshape(len(joined), -1, joined.shape[-1])
 
     def load_packed(part: slice | None = None) -> QuantizedTensor:
         parts = list(chosen(part))
@@ -89,11 +93,19 @@ def _fused(name: str, pieces: Sequence[Weight], per_expert: int) -> Weight:
 
     if first.packed:
         return Weight(name, keys, load_packed)
-    if len(first.shape) != 2 + stacked:
+    is_bias = name.endswith("_bias")
+    if len(first.shape) != 2 + stacked - is_bias:
         raise ValueError(f"{first.name} has shape {first.shape}, which is not an expert's")
+
+    def load_floats(part: slice | None = None) -> Any:
+        if is_bias:
+            return join((bias[..., None] for bias in chosen(part)), part)[..., 0]
+        return join(chosen(part), part).mT if gpt_oss else join(chosen(part), part)
+
     count = first.shape[0] if stacked else len(pieces) // per_expert
-    shape = (count, per_expert * first.shape[-2], first.shape[-1])
-    return Weight(name, keys, lambda part=None: join(chosen(part), part), shape, first.dtype, True)
+    outputs, *inputs = first.shape[stacked:]
+    shape = (per_expert * outputs, *inputs)[:: -1 if gpt_oss else 1]
+    return Weight(name, keys, load_floats, (count, *shape), first.dtype, rearranged=True)
 
 
 def read_some(store: Store, entry: Entry, part: slice) -> dict[str, Any]:
@@ -126,8 +138,11 @@ def read_some(store: Store, entry: Entry, part: slice) -> dict[str, Any]:
     return tensors | {"weight.spec": np.frombuffer(json.dumps(record).encode(), np.uint8)}
 
 
-def mlx_stacks(name: str) -> list[str]:
-    """The modules that MLX cuts a fused weight into, along its outputs."""
-    block, _, projection = name.rpartition(".experts.")
+def mlx_stacks(name: str, array: Any, gpt_oss: bool) -> dict[str, Any]:
+    """The reverse: an `[experts, out, ...]` array, cut among the modules that MLX has."""
+    block, _, projection = name.removesuffix("_bias").rpartition(".experts.")
     parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
-    return [f"{block}.switch_mlp.{part}" for part in parts]
+    if gpt_oss:
+        return {f"{block}.experts.{part}": array[:, i :: len(parts)] for i, part in enumerate(parts)}
+    halves = np.split(array, len(parts), 1)
+    return {f"{block}.switch_mlp.{part}": half for part, half in zip(parts, halves, strict=True)}

@@ -150,6 +150,8 @@ class Rewrite:
             self._report.floats[weight.name] = reason
         if self._architecture.role(weight.name, array.shape, False) in (Role.LINEAR, Role.HEAD):
             self._float_linears.append(module_of(weight.name))
+            if weight.name == "embed_out.weight":  # which Transformers renames
+                self._float_linears.append("lm_head")
         return self._target.floats(weight.name, array)
 
     def _config(self, recorded: Mapping[str, Any]) -> dict[str, Any]:

@@ -86,11 +86,6 @@ class Mlx(Target):
     def embedding_choice(linear: Choice) -> Choice | None:
         return linear
 
-    def refusal(self, name: str, role: Role | None) -> str | None:
-        if role is Role.EXPERTS and self.architecture.model_type == "gpt_oss":
-            return "mlx-lm arranges gpt-oss's experts in a way of its own"
-        return None
-
     def export(self, q: QuantizedTensor) -> Tensors:
         tensors = super().export(q)
         if "global_scale" in tensors:
@@ -99,11 +94,12 @@ class Mlx(Target):
 
     def packed(self, name: str, q: QuantizedTensor) -> Tensors:
         tensors = self.export(q)
-        modules = mlx_stacks(name) if len(q.shape) == 3 else [module_of(self._renamed(name))]
+        if len(q.shape) != 3:
+            return self._by_module(module_of(self._renamed(name)), q, tensors)
         result: Tensors = {}
-        for i, module in enumerate(modules):
-            share = {part: np.split(t, len(modules), -2)[i] for part, t in tensors.items()}
-            result |= self._by_module(module, q, share)
+        for part, tensor in tensors.items():
+            for module, share in mlx_stacks(name, tensor, self.architecture.is_gpt_oss).items():
+                result |= self._by_module(module, q, {part: share})
         return result
 
     def floats(self, name: str, array: NDArray[Any]) -> Tensors:
@@ -111,10 +107,11 @@ class Mlx(Target):
             return {
                 self._renamed(name): array.T if self.architecture.is_transposed(name) else array
             }
-        role = self.architecture.role(name, array.shape, packed=False)
-        if role is Role.EXPERTS and not self.refusal(name, role):
-            stacks = [f"{module}.weight" for module in mlx_stacks(name)]
-            return dict(zip(stacks, np.split(array, len(stacks), 1), strict=True))
+        is_bias = name.endswith("_proj_bias") and ".experts." in name
+        if is_bias or self.architecture.role(name, array.shape, packed=False) is Role.EXPERTS:
+            oriented = array.swapaxes(-1, -2) if self.architecture.is_transposed(name) else array
+            stacks = mlx_stacks(name, oriented, self.architecture.is_gpt_oss)
+            return {f"{module}.{'bias' if is_bias else 'weight'}": a for module, a in stacks.items()}
         return {name: array}
 
     def config(self, recorded: Mapping[str, Any], float_linears: list[str]) -> dict[str, Any]:
@@ -175,7 +172,7 @@ class Metal(_LinearOnly):
             if (format, group_size) != (q.format, q.group_size):
                 raise ValueError(
                     f"the metal layout has one setting for a whole model, but this is {q.format} "
-                    f"in groups of {q.group_size} and {module} is {format} in groups of {group_size}"
+                    f"in groups of {q.group_size}, and {module} is {format} in {group_size}"
                 )
         return tensors
 

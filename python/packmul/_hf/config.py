@@ -64,6 +64,10 @@ class PackmulConfig(QuantizationConfigMixin):
         embedding = Choice(self.embedding_format) if self.embedding_format else None
         return Recipe(linear, embedding, self.skip, self.overrides)
 
+    def get_loading_attributes(self) -> dict[str, Any]:
+        """What Transformers takes from a given config when the checkpoint has one of its own."""
+        return {key: vars(self)[key] for key in ("precision", "dequantize") if vars(self)[key]}
+
     def to_dict(self) -> dict[str, Any]:
         saved = {k: v for k, v in vars(self).items() if k != "dequantize" and k[0] != "_"}
         return copy.deepcopy(saved)

@@ -4,6 +4,7 @@ Modules are swapped only after Transformers has finished. Until then the model i
 keeps its casting, initializing and tying of weights away from packed bytes.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -76,5 +77,18 @@ class PackmulQuantizer(HfQuantizer):
         return True
 
 
+def adopt(model: Any) -> None:
+    """Let a model whose layers were packed after loading be saved like any other of ours."""
+    config = PackmulConfig.from_dict({"format": None})
+    model.config.quantization_config, model.hf_quantizer = config, PackmulQuantizer(config)
+    model._weight_conversions = []
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    if any(weights.get(a) is not weights.get(b) for a, b in model.all_tied_weights_keys.items()):
+        model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
+
+
+# Transformers has no way to register for this.
+_auto = vars(sys.modules["transformers.quantizers.auto"])
+_auto["LOADING_ATTRIBUTES_CONFIG_TYPES"] = (*_auto.get("LOADING_ATTRIBUTES_CONFIG_TYPES", ()), PackmulConfig)
 register_quantization_config("packmul")(PackmulConfig)
 register_quantizer("packmul")(PackmulQuantizer)

@@ -11,6 +11,7 @@ from packmul._files.store import SHARD_BYTES
 from packmul._tensor import portable_tensors
 from packmul._torch.experts import Experts
 from packmul._torch.parameter import PackedParameter, without_packed
+from packmul._torch.qat import FakeQuantize
 
 
 def portable_state_dict(model: torch.nn.Module) -> dict[str, Any]:
@@ -21,6 +22,8 @@ def portable_state_dict(model: torch.nn.Module) -> dict[str, Any]:
     """
     if any(isinstance(module, Experts) and module.share for module in model.modules()):
         raise ValueError("this process holds only some of the experts, so it can't save the model")
+    if left := [name for name, module in model.named_modules() if isinstance(module, FakeQuantize)]:
+        raise ValueError(f"a checkpoint can't record fake quantization, as in {left[0]}")
     with without_packed():
         state = model.state_dict()
     held = 0

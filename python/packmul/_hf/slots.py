@@ -1,5 +1,9 @@
 """The places in a model that can hold a packed weight, and moving weights in and out of them."""
 
+import contextlib
+import functools
+import inspect
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -30,6 +34,11 @@ class Slot:
     def modules(self) -> list[str]:
         return [name.rpartition(".")[0] for name in self.names]
 
+    @property
+    def labels(self) -> list[str]:
+        """What patterns know it by. One module holds all the projections of its experts."""
+        return [*self.modules, *self.names] if self.role is Role.EXPERTS else self.modules
+
     def only(self, names: list[str]) -> "Slot":
         return replace(self, names=tuple(names))
 
@@ -58,14 +67,17 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
     for names in groups.values():
         owners = [owner_of(model, name) for name in names]
         roles = [_role(module, attribute, head) for module, attribute in owners]
-        unable = [type(o[0]).__name__ for o, role in zip(owners, roles, strict=True) if not role]
-        transposed = is_transposed(owners[0][0]) and not unable
+        obstacles = [
+            _obstacle(model, name, role) for name, role in zip(names, roles, strict=True)
+        ]
+        obstacle = next(filter(None, obstacles), "")
+        transposed = is_transposed(owners[0][0]) and roles[0] is not None
         shape = tuple(parameters[names[0]].shape)
         slot = Slot(
             names=tuple(names),
             shape=(*shape[:-2], shape[-1], shape[-2]) if transposed else shape,
-            role=None if unable else roles[0],
-            obstacle=f"{unable[0]} is not a layer that packmul can run" if unable else "",
+            role=None if obstacle else roles[0],
+            obstacle=obstacle,
             transposed=transposed,
             dtype=parameters[names[0]].dtype,
         )
@@ -76,6 +88,35 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
 def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     path, _, attribute = name.rpartition(".")
     return model.get_submodule(path), attribute
+
+
+def _obstacle(model: nn.Module, name: str, role: Role | None) -> str:
+    path = name.rpartition(".")[0]
+    if role is None:
+        return f"{type(model.get_submodule(path)).__name__} is not a layer that packmul can run"
+    parent, child = owner_of(model, path)
+    if child in _children_read_directly(type(parent)):
+        return f"{type(parent).__name__} reads the weight itself"
+    return ""
+
+
+@functools.cache
+def _children_read_directly(kind: type) -> frozenset[str]:
+    """The layers whose `weight` a module uses when it runs, as Mamba and DeBERTa do.
+
+    Packed bytes would break it, and nothing but its code can tell.
+    """
+    found = set()
+    for base in kind.__mro__:
+        if base is nn.Module or base.__name__ == "PreTrainedModel":
+            break
+        for name, method in vars(base).items():
+            if inspect.isfunction(method) and not re.search("init|tie|resize|prune", name):
+                with contextlib.suppress(OSError):
+                    source = inspect.getsource(method)
+                    harmless = "device|dtype" if "torch.int8" in source else "device"
+                    found |= set(re.findall(rf"self\.(\w+)\.weight\b(?!\.(?:{harmless})|,\s*torch\.Tensor)", source))
+    return frozenset(found)
 
 
 def _is_scaled_embedding(module: nn.Module) -> bool:

@@ -23,7 +23,9 @@ from packmul._recipe import Choice, Role, is_router
 from packmul._tensor import QuantizedTensor
 from packmul._torch.distributed import ExpertShare
 from packmul._torch.ops import as_tensor
-from packmul._torch.parameter import PackedParameter
+from packmul._torch.parameter import PackedModule, PackedParameter
+
+_ANCHOR = "_packmul_anchor"
 
 # A process group can't travel in a config, which Transformers copies.
 _expert_group: contextvars.ContextVar[Any] = contextvars.ContextVar("expert_group", default=False)
@@ -74,6 +76,7 @@ class WeightLoader:
     def finish(self) -> None:
         if self._error is not None:
             raise self._error
+        self._model._parameters.pop(_ANCHOR, None)
         self._model._keys_to_ignore_on_load_unexpected = self._ignored
         self._model.all_tied_weights_keys |= {
             name: source for name, source in self._ties.items() if self._is_ours(name)
@@ -91,6 +94,8 @@ class WeightLoader:
                 self._model.all_tied_weights_keys.pop(name, None)
                 self._place(slot.only([name]), found[name])
             self._place(slot.only([name for name in slot.names if name not in apart]), first)
+        if not any(parameter.is_floating_point() for parameter in self._model.parameters()):
+            next(m for m in self._model.modules() if isinstance(m, PackedModule)).show_float_dtype()
         if self._unpackable and not self._config.dequantize:
             listed = "; ".join(f"{name} ({why})" for name, why in self._unpackable.items())
             warnings.warn(f"packmul keeps these weights in float: {listed}", stacklevel=2)
@@ -105,12 +110,12 @@ class WeightLoader:
 
     def _choose(self) -> dict[str, Choice]:
         recipe = self._config._recipe()
-        recipe.check_patterns([module for slot in self._slots.values() for module in slot.modules])
+        recipe.check_patterns([module for slot in self._slots.values() for module in slot.labels])
         choices = {}
         for name, slot in self._slots.items():
             is_matrix = len(slot.shape) > 1 and name.endswith(("weight", "proj"))
             if slot.role is not None:
-                choice = recipe.choose(slot.modules, slot.role, slot.shape[-1])
+                choice = recipe.choose(slot.labels, slot.role, slot.shape[-1])
                 if isinstance(choice, Choice):
                     choices[name] = choice
             elif is_matrix and not (recipe.skips(slot.modules) or is_router(slot.modules)):
@@ -138,6 +143,9 @@ class WeightLoader:
                 vars(module)[attribute], module._parameters[attribute] = parameter.detach(), None
             model.all_tied_weights_keys.pop(name, None)
         model._keys_to_ignore_on_load_unexpected = ignored
+        if not any(True for _ in model.parameters()):  # Transformers will ask one for the device
+            model.register_parameter(_ANCHOR, torch.nn.Parameter(torch.empty(0)))
+            model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), _ANCHOR}
 
     def _is_ours(self, name: str) -> bool:
         return name in self._slots and any(
@@ -147,7 +155,7 @@ class WeightLoader:
     def _take(self, name: str) -> QuantizedTensor | torch.Tensor:
         if name in self._quantized:
             return self._quantized[name]
-        share = self._shares.get(name)
+        share = self._shares.get(name.removesuffix("_bias"))
         weight = self._hidden[name].load(share.own) if share else self._hidden[name].load()
         if isinstance(weight, QuantizedTensor):
             return weight
@@ -161,7 +169,7 @@ class WeightLoader:
         return (*slot.shape[:-2], *slot.shape[:-3:-1]) if slot.transposed else slot.shape
 
     def _place(self, slot: Slot, weight: QuantizedTensor | torch.Tensor) -> None:
-        share = self._shares.get(slot.names[0])
+        share = self._shares.get(slot.names[0].removesuffix("_bias"))
         expected = slot.shape if isinstance(weight, QuantizedTensor) else self._float_shape(slot)
         if share:
             expected = (share.own.stop - share.own.start, *expected[1:])

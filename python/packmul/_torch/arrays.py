@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.autograd import forward_ad
 from torch.utils.dlpack import to_dlpack
 
 from packmul._arrays import BFLOAT16
@@ -37,6 +38,8 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
 
 def floats(tensor: torch.Tensor, what: str) -> object:
     """A capsule of activations. It is several times quicker to pass than the tensor itself."""
+    if forward_ad._current_level >= 0:  # PyTorch would take the derivative for zero
+        raise NotImplementedError(f"{what}: packmul has no forward-mode derivatives")
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{what} must be float32, float16 or bfloat16, not {tensor.dtype}")
     return capsule(tensor, what)

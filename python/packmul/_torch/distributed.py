@@ -1,5 +1,6 @@
 """Expert parallelism: each process holds some of the experts, and tokens travel to them."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,7 +22,7 @@ class ExpertShare:
                 f"expert_parallel: {self.size} processes can't share {num_experts} experts"
             )
         starts = [num_experts * i // self.size for i in range(self.size + 1)]
-        self.counts = [end - start for start, end in zip(starts, starts[1:], strict=False)]
+        self.counts = [end - start for start, end in itertools.pairwise(starts)]
         self.own = slice(starts[rank], starts[rank + 1])
 
     def visit(self, rows: Tensor, sizes: Tensor, run: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -44,8 +45,8 @@ class ExpertShare:
     def check_intact(weights: Iterable[Tensor]) -> None:
         if any(weight._version for weight in weights):
             raise RuntimeError(
-                "this process's experts have been overwritten, as DistributedDataParallel does when "
-                "it starts; wrap the model with packmul.nn.data_parallel instead"
+                "this process's experts have been overwritten, as DistributedDataParallel does "
+                "when it starts; wrap the model with packmul.nn.data_parallel instead"
             )
 
 

@@ -41,7 +41,7 @@ class Experts(PackedModule):
         self.share = share
         self.adapters: dict[str, list[Adapter]] = {}
         for name, parameter in original._parameters.items():
-            if share is not None and name.endswith("_bias"):
+            if share is not None and name.endswith("_bias") and parameter is not None:
                 parameter = nn.Parameter(parameter.detach()[share.own].clone())
             self.register_parameter(name, parameter)
 

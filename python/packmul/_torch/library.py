@@ -35,7 +35,7 @@ def define(
 
 
 def needs_dispatch(x: Tensor, other: Tensor | None) -> bool:
-    """Whether anything is watching. If not, skipping the dispatcher saves 10 microseconds a call."""
+    """Whether anything is watching. If not, skipping the dispatcher saves microseconds."""
     return (
         torch.compiler.is_compiling()
         or type(x) is not Tensor

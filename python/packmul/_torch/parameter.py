@@ -99,7 +99,11 @@ class PackedModule(torch.nn.Module):
 
     @float_dtype.setter
     def float_dtype(self, dtype: torch.dtype) -> None:
-        self._float_like = self._float_like.to(dtype)
+        self._float_like.data = self._float_like.data.to(dtype)
+
+    def show_float_dtype(self) -> None:
+        """Transformers takes a model's type from a float parameter, and OLMo would have none."""
+        self._float_like = torch.nn.Parameter(self._float_like, requires_grad=False)
 
     def to_float(self, decoded: dict[int, Any] | None = None) -> torch.nn.Module:
         """The ordinary module with the same values. Those that share `decoded` stay tied."""
@@ -112,7 +116,8 @@ class PackedModule(torch.nn.Module):
                         self.float_dtype, is_transposed(module)
                     )
                 parameter = decoded[id(parameter)]
-            module._parameters[name] = parameter
+            if name != "_float_like":
+                module._parameters[name] = parameter
         return module.train(self.training)
 
     def _float_module(self) -> torch.nn.Module:
@@ -130,6 +135,7 @@ class PackedModule(torch.nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(prefix + "_float_like", None)
         for name, parameter in self._packed_parameters().items():
             del destination[prefix + name]
             if not _leaving_out.get():
@@ -161,7 +167,7 @@ class PackedModule(torch.nn.Module):
             except (ValueError, TypeError) as error:
                 error_msgs.append(f"{key} must be a packed weight that fits the module: {error}")
         # PyTorch loads the other parameters, and must not see these.
-        self._parameters = {n: p for n, p in everything.items() if n not in packed}
+        self._parameters = {n: p for n, p in everything.items() if n not in (*packed, "_float_like")}
         try:
             super()._load_from_state_dict(
                 rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs

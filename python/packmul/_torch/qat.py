@@ -105,6 +105,10 @@ def pack_fake_quantized(model: nn.Module) -> nn.Module:
         model.set_submodule(name, packed[layer])
     if not packed:
         raise ValueError("pack_fake_quantized: no linear layer has fake-quantized weights")
+    if hasattr(model, "all_tied_weights_keys"):  # one of Transformers'
+        from packmul._hf.quantizer import adopt
+
+        adopt(model)
     return model
 
 

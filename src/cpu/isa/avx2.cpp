@@ -1,18 +1,17 @@
 // The thin layer for AVX2, with FMA and F16C. portable.cpp says what each member means.
 #ifdef __x86_64__
 
-#include <immintrin.h>
-
-#include "cpu/isa/target.h"
+#include "cpu/isa/x86.h"
 
 PACKMUL_BEGIN_TARGET("avx2,fma,f16c")
 
+#include "cpu/isa/chained_dot.h"
 #include "cpu/kernel/all.h"
 
 namespace packmul::detail::cpu {
 namespace {
 
-struct Avx2 : Vectors<32> {
+struct Avx2 : Vectors<32>, ChainedDots<Avx2> {
   static constexpr std::string_view kName = "avx2";
   static constexpr int kFloatRows = 6;
   static constexpr int kFastRows = 4;
@@ -88,52 +87,18 @@ struct Avx2 : Vectors<32> {
     U8 bytes[4];
   };
 
-  // `maddubs` adds two products of an unsigned and a signed byte into 16 bits. Small levels leave
-  // room to add a chain of those before widening. Full bytes would saturate, so they are made
-  // signed, and their sign moves to the activation.
-  static constexpr int chain_length(int top) {
-    return static_cast<int>(std::bit_floor(std::clamp(32767U / (2 * top * 127), 1U, 16U)));
+  using Signs = U8;
+  PACKMUL_INLINE static Signs signs(U8 bytes) { return bytes; }
+  PACKMUL_INLINE static U8 magnitudes(U8 bytes) { return U8(_mm256_abs_epi8(__m256i(bytes))); }
+  PACKMUL_INLINE static I32 with_signs(I32 x, Signs of) {
+    return I32(_mm256_sign_epi8(__m256i(x), __m256i(of)));
   }
-  static constexpr int level_bias(int top) { return top > 128 ? 128 : 0; }
-  static constexpr int widest_top_like(int top) {
-    return top > 128 ? 255 : 128 / chain_length(top);
+  PACKMUL_INLINE static I16 multiply_pairs(U8 levels, I32 x) {
+    return I16(_mm256_maddubs_epi16(__m256i(levels), __m256i(x)));
   }
-
-  template <int Top, int Steps>
-  struct Dot {
-    static constexpr int kChain = std::min(chain_length(Top), Steps);
-    static constexpr bool kSigned = level_bias(Top) != 0;
-
-    struct Operand {
-      __m256i magnitudes;
-      __m256i signs;
-    };
-
-    PACKMUL_INLINE static Operand operand(U8 levels) {
-      const auto bytes = __m256i(levels);
-      return {kSigned ? _mm256_abs_epi8(bytes) : bytes, bytes};
-    }
-
-    template <int Step>
-    PACKMUL_INLINE void add(const Operand& levels, I32 x) {
-      const auto values = kSigned ? _mm256_sign_epi8(__m256i(x), levels.signs) : __m256i(x);
-      const auto pairs = I16(_mm256_maddubs_epi16(levels.magnitudes, values));
-      // The empty statements stop GCC from regrouping the sums, which spills every product.
-      chain = Step % kChain == 0 ? pairs : chain + pairs;
-      if constexpr ((Step + 1) % kChain != 0) {
-        asm volatile("" : "+x"(chain));
-      } else {
-        const auto quads = I32(_mm256_madd_epi16(__m256i(chain), _mm256_set1_epi16(1)));
-        sum = Step < kChain ? quads : sum + quads;
-        asm volatile("" : "+x"(sum));
-      }
-    }
-
-    PACKMUL_INLINE I32 total() const { return sum; }
-
-    I16 chain;
-    I32 sum;
-  };
+  PACKMUL_INLINE static I32 add_pairs(I16 pairs) {
+    return I32(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+  }
 };
 
 constexpr Kernels kKernels = make_kernels<Avx2>();

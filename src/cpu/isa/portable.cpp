@@ -55,12 +55,12 @@ struct Portable : Vectors<16> {
   static F32 zip_high(F32 a, F32 b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); }
 
   /// `table[index]` for indices below 16, and zero for 128.
-  static U8 shuffle(U8 table, U8 indices) {
+  [[gnu::noinline]] static U8 shuffle(U8 table, U8 indices) {
     return build<U8>([=](auto i) { return indices[i] < 16 ? table[indices[i]] : 0; });
   }
 
   /// The first four float16s go to `first` and the other four to `second`.
-  static void widen_pair(U16 halves, F32& first, F32& second) {
+  [[gnu::noinline]] static void widen_pair(U16 halves, F32& first, F32& second) {
     first = build<F32>([=](auto i) { return from_f16(halves[i]); });
     second = build<F32>([=](auto i) { return from_f16(halves[4 + i]); });
   }
@@ -70,7 +70,7 @@ struct Portable : Vectors<16> {
     explicit FloatTable(const Tables& tables) : entries(tables.entries) {}
 
     /// `out[i]` gets the entries for byte i of each 32-bit lane.
-    void look_up(U8 codes, F32 (&out)[kQuad]) const {
+    [[gnu::noinline]] void look_up(U8 codes, F32 (&out)[kQuad]) const {
       for (int i = 0; i < kQuad; ++i) out[i] = gather(entries, byte_of_lanes<Portable>(codes, i));
     }
 

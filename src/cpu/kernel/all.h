@@ -7,26 +7,56 @@
 
 namespace packmul::detail::cpu {
 
+template <class... Decoders>
+struct DecoderList {};
+
+/// In the order of `Decoder`.
+template <class Isa, int SmallTableTop>
+using AllDecoders =
+    DecoderList<IntegerDecoder<Isa, 1>, IntegerDecoder<Isa, 2>, IntegerDecoder<Isa, 3>,
+                IntegerDecoder<Isa, 4>, IntegerDecoder<Isa, 5>, IntegerDecoder<Isa, 6>,
+                IntegerDecoder<Isa, 7>, IntegerDecoder<Isa, 8>, TableDecoder<Isa, SmallTableTop>,
+                TableDecoder<Isa, 255>, MinifloatDecoder<Isa, 2, 3>, MinifloatDecoder<Isa, 3, 2>,
+                MinifloatDecoder<Isa, 4, 3>, MinifloatDecoder<Isa, 5, 2>, LargeTableDecoder<Isa>>;
+
 template <class Isa, class Decoder>
-constexpr std::array<Multiply*, kSpanChoices> fast_kernels() {
+constexpr ExactKernels exact_kernels() {
+  ExactKernels kernels{.expand = expand_floats<Isa, Decoder>};
+  if constexpr (Isa::kMostPackedExactRows > 0) kernels.packed = multiply_exact_packed<Isa, Decoder>;
+  return kernels;
+}
+
+template <class Isa, class Decoder>
+constexpr std::array<Multiply*, kSpanChoices> for_each_span() {
   return {multiply_fast<Isa, Decoder, 16>, multiply_fast<Isa, Decoder, 32>,
           multiply_fast<Isa, Decoder, 64>};
 }
 
-/// Decoders that agree on `exact` can share those kernels, through `ExactDecoder`.
-template <class Isa, class Decoder, class ExactDecoder = Decoder>
-constexpr DecoderKernels decoder_kernels() {
-  DecoderKernels kernels{.expand_floats = expand_floats<Isa, ExactDecoder>};
-  if constexpr (Isa::kMostPackedExactRows > 0) {
-    kernels.exact_packed = multiply_exact_packed<Isa, ExactDecoder>;
-  }
+template <class Isa, class Decoder>
+constexpr FastKernels fast_kernels() {
+  FastKernels kernels;
   if constexpr (Decoder::kTop > 0) {
-    if constexpr (Isa::kMostPackedFastRows > 0) kernels.fast_packed = fast_kernels<Isa, Decoder>();
-    kernels.fast_tile = fast_kernels<Isa, LevelTile<Isa, Isa::widest_top_like(Decoder::kTop)>>();
-    kernels.expand_levels = expand_levels<Isa, Decoder>;
+    if constexpr (Isa::kMostPackedFastRows > 0) kernels.packed = for_each_span<Isa, Decoder>();
+    kernels.tile = for_each_span<Isa, LevelTile<Isa, Isa::widest_top_like(Decoder::kTop)>>();
+    kernels.expand = expand_levels<Isa, Decoder>;
     kernels.level_bias = Isa::level_bias(Decoder::kTop);
   }
   return kernels;
+}
+
+template <class Isa>
+constexpr ByDecoder<FastKernels> make_fast_kernels() {
+  return []<class... D>(DecoderList<D...>) {
+    return ByDecoder<FastKernels>{fast_kernels<Isa, D>()...};
+  }(AllDecoders<Isa, kSmallTableTop>{});
+}
+
+// The two table decoders differ only in their levels, so here they are one.
+template <class Isa>
+constexpr ByDecoder<ExactKernels> make_exact_kernels() {
+  return []<class... D>(DecoderList<D...>) {
+    return ByDecoder<ExactKernels>{exact_kernels<Isa, D>()...};
+  }(AllDecoders<Isa, 255>{});
 }
 
 template <class Isa>
@@ -35,24 +65,8 @@ constexpr Kernels make_kernels() {
       .isa = Isa::kName,
       .most_packed_fast_rows = Isa::kMostPackedFastRows,
       .most_packed_exact_rows = Isa::kMostPackedExactRows,
-      // In the order of `Decoder`.
-      .decoders{
-          decoder_kernels<Isa, IntegerDecoder<Isa, 1>>(),
-          decoder_kernels<Isa, IntegerDecoder<Isa, 2>>(),
-          decoder_kernels<Isa, IntegerDecoder<Isa, 3>>(),
-          decoder_kernels<Isa, IntegerDecoder<Isa, 4>>(),
-          decoder_kernels<Isa, IntegerDecoder<Isa, 5>>(),
-          decoder_kernels<Isa, IntegerDecoder<Isa, 6>>(),
-          decoder_kernels<Isa, IntegerDecoder<Isa, 7>>(),
-          decoder_kernels<Isa, IntegerDecoder<Isa, 8>>(),
-          decoder_kernels<Isa, TableDecoder<Isa, kSmallTableTop>, TableDecoder<Isa, 255>>(),
-          decoder_kernels<Isa, TableDecoder<Isa, 255>>(),
-          decoder_kernels<Isa, MinifloatDecoder<Isa, 2, 3>>(),
-          decoder_kernels<Isa, MinifloatDecoder<Isa, 3, 2>>(),
-          decoder_kernels<Isa, MinifloatDecoder<Isa, 4, 3>>(),
-          decoder_kernels<Isa, MinifloatDecoder<Isa, 5, 2>>(),
-          decoder_kernels<Isa, LargeTableDecoder<Isa>>(),
-      },
+      .exact = make_exact_kernels<Isa>(),
+      .fast = make_fast_kernels<Isa>(),
       .multiply_floats = multiply_floats<Isa>,
       .expand_scales = expand_scales<Isa>,
       .scale_across = scale_across<Isa>,

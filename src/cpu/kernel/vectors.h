@@ -56,14 +56,12 @@ PACKMUL_INLINE typename Isa::F32 splat(float value) {
   return value - typename Isa::F32{};  // unlike adding zero, this changes no value, so it is free
 }
 
-/// Calls `tile(Constant<rows>{}, first)` until all rows are covered, up to `Most` at a time.
+/// Calls `tile(Constant<rows>{}, first)` until all rows are covered: `Most` at a time, and then the
+/// rest in powers of two.
 template <int Most, class Tile>
-PACKMUL_INLINE void for_each_row_tile(int64_t rows, const Tile& tile) {
-  int64_t first = 0;
+PACKMUL_INLINE void for_each_row_tile(int64_t rows, const Tile& tile, int64_t first = 0) {
   for (; first + Most <= rows; first += Most) tile(Constant<Most>{}, first);
-  unroll<Most, 1>([&](auto rest) PACKMUL_INLINE_LAMBDA {
-    if (rows - first == rest) tile(rest, first);
-  });
+  if constexpr (Most > 1) for_each_row_tile<std::bit_floor(Most - 1U)>(rows, tile, first);
 }
 
 /// The running sums of some rows, to be held in registers.

@@ -1,0 +1,144 @@
+"""One linear layer against its peers."""
+
+import functools
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import layers
+import numpy as np
+from harness import THREADS, Step, Timing, race
+from report import milliseconds, ratio, table, versions
+
+import packmul
+
+ROWS = (1, 8, 512)
+_FLOAT_PEERS = ("ort:float32", "torch:float32")
+# Ours, its peers, and the speed-up wanted at each of ROWS.
+MATCHES = (
+    ("affine4/fast", ("ggml:q4_0", "ggml:q4_k", "ort:int8"), (1.3, 1.8, 2.0)),
+    ("nf4/fast", ("ggml:iq4_nl",), (1.2, 1.2, 1.3)),
+    ("mxfp4/fast", ("ggml:mxfp4",), (1.3, 1.5, 1.6)),
+    ("affine2/fast", ("ggml:q2_k",), (1.1, 1.2, 1.2)),
+    ("affine3/fast", ("ggml:q3_k",), (1.1, 1.2, 1.2)),
+    ("affine5/fast", ("ggml:q5_1",), (1.1, 1.2, 1.2)),
+    ("affine6/fast", ("ggml:q6_k",), (1.1, 1.2, 1.2)),
+    ("affine8/fast", ("ggml:q8_0",), (1.1, 1.2, 1.2)),
+    ("affine4/exact", _FLOAT_PEERS, (1.5, 1.1, 0.95)),
+    ("nf4/exact", _FLOAT_PEERS, (1.5, 1.1, 0.95)),
+    ("mxfp4/exact", _FLOAT_PEERS, (1.5, 1.1, 0.95)),
+)
+_CONTENDERS = tuple(dict.fromkeys(n for ours, peers, _ in MATCHES for n in (f"packmul:{ours}", *peers)))
+
+
+def _race(names: Iterable[str], shape: tuple[int, int], rows: Iterable[int], rounds: int = 5) -> dict[tuple[str, int], Timing]:
+    """By contender and number of rows."""
+    wanted = tuple(rows)
+    problem = layers.Problem(*shape, THREADS)
+    timings = race({name: functools.partial(layers.build, name, problem, wanted) for name in names}, rounds)
+    return {(name, count): t for name, each in timings.items() for count, t in zip(wanted, each, strict=True)}
+
+
+def _speed_up(times: dict[tuple[str, int], Timing], ours: str, peers: Iterable[str], rows: int) -> float | None:
+    theirs = [times[peer, rows].seconds for peer in peers if (peer, rows) in times]
+    return min(theirs) / times[f"packmul:{ours}", rows].seconds if theirs else None
+
+
+def against_peers() -> str:
+    times = _race(_CONTENDERS, (4096, 4096), ROWS)
+    lines = []
+    for ours, peers, targets in MATCHES:
+        cells = [f"`{ours}`", ", ".join(f"`{peer}`" for peer in peers)]
+        for rows, target in zip(ROWS, targets, strict=True):
+            gain = _speed_up(times, ours, peers, rows)
+            own = milliseconds(times[f"packmul:{ours}", rows].seconds)
+            cells.append(f"{own} ms, {ratio(gain, target) if gain else 'no peer'}")
+        lines.append(cells)
+    header = ["Ours", "Against the best of", "1 row", "8 rows", "512 rows"]
+    return f"{table(header, lines)}\n\n{versions('llama-cpp-python', 'onnxruntime', 'torch')}"
+
+
+def other_shapes() -> str:
+    shapes = ((14336, 4096), (4096, 14336), (576, 1536))
+    races = [_race(_CONTENDERS, shape, ROWS, rounds=3) for shape in shapes]
+    lines = []
+    for ours, peers, _ in MATCHES:
+        gains = [[_speed_up(times, ours, peers, rows) or math.nan for rows in ROWS] for times in races]
+        cells = [" / ".join(f"{g:.2f}" if g >= 1 else f"**{g:.2f}**" for g in each) for each in gains]
+        lines.append([f"`{ours}`", *cells])
+    return table(["Speed-up at 1 / 8 / 512 rows", *(f"{n} x {k}" for n, k in shapes)], lines)
+
+
+def every_format() -> str:
+    names = [f"packmul:{format}/fast" for format in packmul.formats()]
+    times = _race([*names, "torch:bfloat16", "read:bytes"], (4096, 4096), (1, 8), rounds=3)
+
+    def rate(name: str) -> float:
+        return times[name, 1].facts["bytes"] / times[name, 1].seconds
+
+    lines = [
+        [
+            f"`{format}`",
+            *(milliseconds(times[name, rows].seconds) for rows in (1, 8)),
+            f"{rate(name) / rate('read:bytes'):.0%}",
+            ratio(times["torch:bfloat16", 1].seconds / times[name, 1].seconds),
+        ]
+        for format, name in zip(packmul.formats(), names, strict=True)
+    ]
+    header = ["`fast`", "1 row, ms", "8 rows, ms", "1 row, share of a plain read", "1 row, against bf16"]
+    return f"{table(header, lines)}\n\nThe plain read ran at {rate('read:bytes') / 1e9:.1f} GB/s."
+
+
+def by_rows(picture: Path) -> str:
+    import matplotlib.pyplot as plt
+
+    counts = (1, 2, 3, 4, 5, 6, 8, 12, 13, 16, 24, 32, 64, 128, 512)
+    ours = [f"packmul:{name}" for name in ("affine4/fast", "nf4/fast", "affine4/exact")]
+    names = [*ours, "ggml:q4_0", "ggml:iq4_nl", "ort:int8", "torch:float32"]
+    times = _race(names, (4096, 4096), counts, rounds=3)
+
+    figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
+    for name in [name for name in names if (name, 1) in times]:
+        rates = [2 * rows * 4096**2 / times[name, rows].seconds / 1e9 for rows in counts]
+        axes.plot(counts, rates, "o-" if name in ours else "--", markersize=3, label=name.replace(":", " "))
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks := [2**i for i in range(10)], map(str, ticks))
+    axes.set(xlabel="rows of activations", ylabel="GFLOP/s", title="A 4096 x 4096 layer", ylim=0)
+    axes.grid(alpha=0.3)
+    axes.legend(frameon=False, fontsize=8)
+    with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "packmul"}):
+        figure.savefig(picture, metadata={"Date": None})
+
+    lines = []
+    for name in ours:
+        each = np.array([times[name, rows].seconds / rows for rows in counts if rows <= 64])
+        rises = each[1:] / each[:-1] - 1
+        lines.append([f"`{name}`", f"{rises.max():+.0%}, at {counts[rises.argmax() + 1]} rows"])
+    return f"![Speed against rows]({picture.name})\n\n" + table(["", "Worst rise in time per row, 1 to 64 rows (+10%)"], lines)
+
+
+def _tiny_call(through: str) -> list[Step]:
+    import torch
+
+    q, x = packmul.quantize(torch.randn(16, 64), "affine4"), torch.randn(1, 64)
+    layer = packmul.nn.Linear(q).eval()
+    call = layer if through == "module" else functools.partial(packmul.linear, q=q, precision="fast")
+    torch.set_grad_enabled(False)
+    return [Step(lambda: [call(x) for _ in range(100)], 100)]
+
+
+def overheads() -> str:
+    calls = race({name: functools.partial(_tiny_call, name) for name in ("function", "module")})
+    builders = {
+        str(threads): functools.partial(layers.build, "packmul:affine4/fast", layers.Problem(4096, 4096, threads), [512])
+        for threads in (1, 2)
+    }
+    scaling = race(builders)
+    return table(
+        ["", "Measured", "Target"],
+        [
+            ["`packmul.linear` from torch on a 16 x 64 weight, kernel included", f"{calls['function'][0].seconds * 1e6:.1f} µs", "10 µs"],
+            ["The same through `packmul.nn.Linear`", f"{calls['module'][0].seconds * 1e6:.1f} µs", ""],
+            ["Two threads against one, `affine4`, 512 rows", ratio(scaling["1"][0].seconds / scaling["2"][0].seconds), "1.8x"],
+        ],
+    )

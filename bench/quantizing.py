@@ -1,0 +1,81 @@
+"""Quantizing a 4096 x 4096 float32 matrix, by each format's default method."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from harness import THREADS, Step, race
+from report import ratio, table, versions
+
+import packmul
+
+PEERS = {
+    "affine4": ("mlx",),
+    "affine8": ("mlx",),
+    "nf4": ("bitsandbytes",),
+    "fp4": ("bitsandbytes",),
+    "dynamic8": ("bitsandbytes",),
+    "mxfp4": ("mlx", "torchao"),
+    "mxfp8_e4m3": ("mlx", "torchao"),
+    "nvfp4": ("mlx", "torchao"),
+}
+
+
+def _mlx(format: str, w: Any) -> Callable[[], Any]:
+    import mlx.core as mx
+
+    array = mx.array(w)
+    options: dict[str, Any] = {"bits": int(format[6:])} if "affine" in format else {"mode": format[:5]}
+    return lambda: mx.eval(mx.quantize(array, **options))
+
+
+def _bitsandbytes(format: str, w: Any) -> Callable[[], Any]:
+    import torch
+    from bitsandbytes import functional
+
+    if format == "dynamic8":
+        return functools.partial(functional.quantize_blockwise, torch.tensor(w))
+    return functools.partial(functional.quantize_4bit, torch.tensor(w), quant_type=format)
+
+
+def _torchao(format: str, w: Any) -> Callable[[], Any]:
+    import torch
+    from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
+
+    if format == "nvfp4":
+        return functools.partial(nvfp4_tensor.NVFP4Tensor.to_nvfp4, torch.tensor(w))
+    element = torch.float4_e2m1fn_x2 if format == "mxfp4" else torch.float8_e4m3fn
+    return functools.partial(mx_tensor.to_mx, torch.tensor(w), element, 32)
+
+
+def _packmul(format: str, w: Any) -> Callable[[], Any]:
+    packmul.set_num_threads(THREADS)
+    return functools.partial(packmul.quantize, w, format)
+
+
+_TOOLS = {"packmul": _packmul, "mlx": _mlx, "bitsandbytes": _bitsandbytes, "torchao": _torchao}
+
+
+def _formats_of(tool: str) -> list[str]:
+    return [format for format, peers in PEERS.items() if tool in (*peers, "packmul")]
+
+
+def _contender(tool: str) -> list[Step]:
+    w = np.random.default_rng(0).standard_normal((4096, 4096), np.float32)
+    return [Step(_TOOLS[tool](format, w), w.size) for format in _formats_of(tool)]
+
+
+def against_peers() -> str:
+    times = race({tool: functools.partial(_contender, tool) for tool in _TOOLS}, rounds=3)
+    rates = {
+        (tool, format): 1e-6 / timing.seconds
+        for tool, each in times.items()
+        for format, timing in zip(_formats_of(tool), each, strict=True)
+    }
+    lines = []
+    for format, peers in PEERS.items():
+        ours, (theirs, best) = rates["packmul", format], max((rates[p, format], p) for p in peers)
+        lines.append([f"`{format}`", f"{ours:.0f}", f"{theirs:.0f} ({best})", ratio(ours / theirs, 3)])
+    header = ["Million values a second", "Ours", "The fastest peer", "Speed-up"]
+    return f"{table(header, lines)}\n\n{versions('mlx', 'bitsandbytes', 'torchao')}"

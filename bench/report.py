@@ -1,0 +1,23 @@
+"""Results as Markdown."""
+
+import importlib.metadata
+from collections.abc import Iterable, Sequence
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def ratio(value: float, target: float | None = None) -> str:
+    if target is None:
+        return f"{value:.2f}x"
+    return f"{value:.2f}x ({target:g}x)" if value >= target else f"**{value:.2f}x ({target:g}x, missed)**"
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
+
+
+def versions(*packages: str) -> str:
+    return "With " + ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages) + "."

@@ -1,0 +1,50 @@
+"""The benchmarks. With no arguments it runs them all and rewrites docs/performance.md's figures.
+
+Targets live here, beside what is measured. A missed one is marked, and is not a failure: times on a
+shared machine move too much for that.
+"""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import grouped
+import harness
+import kernels
+import models
+import quantizing
+
+import packmul
+
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+
+SUITES: dict[str, Callable[[], str]] = {
+    "layers": kernels.against_peers,
+    "shapes": kernels.other_shapes,
+    "formats": kernels.every_format,
+    "rows": lambda: kernels.by_rows(PAGE.with_name("speed.svg")),
+    "overheads": kernels.overheads,
+    "generate": models.generate,
+    "perplexity": models.perplexity,
+    "quantize": quantizing.against_peers,
+    "grouped": grouped.against_torch,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}")
+    names = parser.parse_args().suites or list(SUITES)
+    if unknown := set(names) - set(SUITES):
+        parser.error(f"unknown suite {unknown.pop()}")
+    machine = f"{harness.cpu_name()}, {harness.THREADS} threads, {packmul.available_isas()[0]}"
+    for name in names:
+        text = f"{SUITES[name]()}\n\n<sub>{machine}</sub>"
+        print(f"\n{text}\n", flush=True)
+        before, after = re.split(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", PAGE.read_text())
+        PAGE.write_text(f"{before}{text}\n{after}")
+
+
+if __name__ == "__main__":
+    main()
