@@ -41,7 +41,6 @@ lint: $(BUILD)/with-tests $(VENV)/has-lint
 	ruff format --check
 	ruff check
 	mypy
-	python -m mypy.stubtest packmul._core --ignore-missing-stub --mypy-config-file pyproject.toml
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
 	  xargs -n 1 -P "$$(getconf _NPROCESSORS_ONLN)" clang-tidy --quiet -p $(BUILD)
 

@@ -68,7 +68,9 @@ class Weights:
         if type_name in _INTERLEAVED and ggml.cpu.ggml_cpu_has_avx2():
             memory = "_Z35ggml_backend_cpu_repack_buffer_typev"
         context = self._context()
-        self._copies = [ggml("ggml_new_tensor_2d", context, kind, inputs, len(w)) for _ in range(copies)]
+        self._copies = [
+            ggml("ggml_new_tensor_2d", context, kind, inputs, len(w)) for _ in range(copies)
+        ]
         ggml("ggml_backend_alloc_ctx_tensors_from_buft", context, ggml(memory))
         for copy in self._copies:
             ggml("ggml_backend_tensor_set", copy, blocks.ctypes.data, 0, blocks.nbytes)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+import packmul
 from harness import THREADS, Step, race
 from report import milliseconds, ratio, table, versions
 
-import packmul
-
 OUTPUTS, INPUTS = 768, 2048
-SERVING_ROWS = {8: 3, 512: 4, 4096: 2}  # with the speed-up wanted
+SERVING_ROWS: dict[int, float] = {8: 3, 512: 4, 4096: 2}  # with the speed-up wanted
 NF4_ROWS = {16: 5, 512: 1.1}
 
 
@@ -48,10 +48,18 @@ def _grouped(tool: str) -> list[Step]:
         # The routing changes from call to call, so that a few rows find their experts in memory.
         routings = itertools.cycle([_uneven(rows, 64, seed) for seed in range(32)])
         x, calls = torch.randn(rows, INPUTS, dtype=dtype), 32 if rows < 64 else 1
-        return Step(lambda: [product(x, q or w, next(routings), precision="fast") for _ in range(calls)], calls)
+        return Step(
+            lambda: [product(x, q or w, next(routings), precision="fast") for _ in range(calls)],
+            calls,
+        )
 
-    x, few = torch.randn(4096, INPUTS, dtype=dtype, requires_grad=True), w[:8].clone().requires_grad_()
-    forward = functools.partial(product, x, few, _uneven(4096, 8), lhs_format="int8", rhs_format="int8")
+    x, few = (
+        torch.randn(4096, INPUTS, dtype=dtype, requires_grad=True),
+        w[:8].clone().requires_grad_(),
+    )
+    forward = functools.partial(
+        product, x, few, _uneven(4096, 8), lhs_format="int8", rhs_format="int8"
+    )
     steps = [serving(rows) for rows in SERVING_ROWS]
     if tool == "bfloat16" and not torch.backends.cpu.get_cpu_capability().startswith("AVX512"):
         return steps[:2]  # without bfloat16 instructions, larger products take many seconds each
@@ -74,27 +82,61 @@ def _nf4(tool: str) -> list[Step]:
         from bitsandbytes import nn
 
         layer = nn.Linear4bit(4096, 4096, bias=False, quant_type="nf4")
-        layer.weight = nn.Params4bit(w, requires_grad=False, quant_type="nf4", compress_statistics=False)
+        layer.weight = nn.Params4bit(
+            w, requires_grad=False, quant_type="nf4", compress_statistics=False
+        )
         layer.to("cpu")
     inputs = [torch.randn(rows, 4096, requires_grad=True) for rows in NF4_ROWS]
     return [_with_gradients(functools.partial(layer, x), x) for x in inputs]
 
 
 def against_torch() -> str:
-    times = race({tool: functools.partial(_grouped, tool) for tool in ("packmul", "float32", "bfloat16")}, 5)
-    times |= race({f"nf4 {tool}": functools.partial(_nf4, tool) for tool in ("packmul", "bitsandbytes")}, 5)
+    times = race(
+        {tool: functools.partial(_grouped, tool) for tool in ("packmul", "float32", "bfloat16")}, 5
+    )
+    times |= race(
+        {f"nf4 {tool}": functools.partial(_nf4, tool) for tool in ("packmul", "bitsandbytes")}, 5
+    )
 
     def line(work: str, ours: float, peer: str, theirs: float, target: float) -> list[str]:
-        return [work, milliseconds(ours), f"{milliseconds(theirs)} ({peer})", ratio(theirs / ours, target)]
+        return [
+            work,
+            milliseconds(ours),
+            f"{milliseconds(theirs)} ({peer})",
+            ratio(theirs / ours, target),
+        ]
 
-    works = [(f"64 experts, `affine4`, `fast`, {rows} rows", goal) for rows, goal in SERVING_ROWS.items()]
+    works = [
+        (f"64 experts, `affine4`, `fast`, {rows} rows", goal) for rows, goal in SERVING_ROWS.items()
+    ]
     works.append(("8 experts, 4096 rows, int8 forward and backward, quantizing included", 1.15))
     lines = []
     for i, (work, target) in enumerate(works):
-        theirs, peer = min((times[t][i].seconds, t) for t in ("float32", "bfloat16") if i < len(times[t]))
-        lines.append(line(work, times["packmul"][i].seconds, f"`torch._grouped_mm`, {peer}", theirs, target))
-    lines.append(line(works[2][0], times["packmul"][2].seconds, "our `linear`", times["packmul"][4].seconds, 0.8))
+        theirs, peer = min(
+            (times[t][i].seconds, t) for t in ("float32", "bfloat16") if i < len(times[t])
+        )
+        lines.append(
+            line(work, times["packmul"][i].seconds, f"`torch._grouped_mm`, {peer}", theirs, target)
+        )
+    lines.append(
+        line(
+            works[2][0],
+            times["packmul"][2].seconds,
+            "our `linear`",
+            times["packmul"][4].seconds,
+            0.8,
+        )
+    )
     for i, (rows, target) in enumerate(NF4_ROWS.items()):
         ours, theirs = (times[f"nf4 {tool}"][i].seconds for tool in ("packmul", "bitsandbytes"))
-        lines.append(line(f"A 4096 x 4096 NF4 layer, forward and backward, {rows} rows", ours, "bitsandbytes", theirs, target))
-    return f"{table(['Work', 'Ours, ms', 'Peer, ms', 'Speed-up'], lines)}\n\n{versions('torch', 'bitsandbytes')}"
+        lines.append(
+            line(
+                f"A 4096 x 4096 NF4 layer, forward and backward, {rows} rows",
+                ours,
+                "bitsandbytes",
+                theirs,
+                target,
+            )
+        )
+    header = ["Work", "Ours, ms", "Peer, ms", "Speed-up"]
+    return f"{table(header, lines)}\n\n{versions('torch', 'bitsandbytes')}"

@@ -41,8 +41,10 @@ def cpu_name() -> str:
     return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
-def race(builders: Mapping[str, Callable[[], list[Step]]], rounds: int = 9) -> dict[str, list[Timing]]:
-    """Time each step of every contender that can be built here. The others are named and left out."""
+def race(
+    builders: Mapping[str, Callable[[], list[Step]]], rounds: int = 9
+) -> dict[str, list[Timing]]:
+    """Time each step of each contender. Those that are not installed are named and left out."""
     context = multiprocessing.get_context("spawn")
     processes, pipes, facts = {}, {}, {}
     for name, build in builders.items():

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
-import layers
 import numpy as np
+
+import layers
+import packmul
 from harness import THREADS, Step, Timing, race
 from report import milliseconds, ratio, table, versions
-
-import packmul
 
 ROWS = (1, 8, 512)
 _FLOAT_PEERS = ("ort:float32", "torch:float32")
@@ -28,18 +28,30 @@ MATCHES = (
     ("nf4/exact", _FLOAT_PEERS, (1.5, 1.1, 0.95)),
     ("mxfp4/exact", _FLOAT_PEERS, (1.5, 1.1, 0.95)),
 )
-_CONTENDERS = tuple(dict.fromkeys(n for ours, peers, _ in MATCHES for n in (f"packmul:{ours}", *peers)))
+_CONTENDERS = tuple(
+    dict.fromkeys(n for ours, peers, _ in MATCHES for n in (f"packmul:{ours}", *peers))
+)
 
 
-def _race(names: Iterable[str], shape: tuple[int, int], rows: Iterable[int], rounds: int = 5) -> dict[tuple[str, int], Timing]:
+def _race(
+    names: Iterable[str], shape: tuple[int, int], rows: Iterable[int], rounds: int = 5
+) -> dict[tuple[str, int], Timing]:
     """By contender and number of rows."""
     wanted = tuple(rows)
     problem = layers.Problem(*shape, THREADS)
-    timings = race({name: functools.partial(layers.build, name, problem, wanted) for name in names}, rounds)
-    return {(name, count): t for name, each in timings.items() for count, t in zip(wanted, each, strict=True)}
+    timings = race(
+        {name: functools.partial(layers.build, name, problem, wanted) for name in names}, rounds
+    )
+    return {
+        (name, count): t
+        for name, each in timings.items()
+        for count, t in zip(wanted, each, strict=True)
+    }
 
 
-def _speed_up(times: dict[tuple[str, int], Timing], ours: str, peers: Iterable[str], rows: int) -> float | None:
+def _speed_up(
+    times: dict[tuple[str, int], Timing], ours: str, peers: Iterable[str], rows: int
+) -> float | None:
     theirs = [times[peer, rows].seconds for peer in peers if (peer, rows) in times]
     return min(theirs) / times[f"packmul:{ours}", rows].seconds if theirs else None
 
@@ -63,8 +75,12 @@ def other_shapes() -> str:
     races = [_race(_CONTENDERS, shape, ROWS, rounds=3) for shape in shapes]
     lines = []
     for ours, peers, _ in MATCHES:
-        gains = [[_speed_up(times, ours, peers, rows) or math.nan for rows in ROWS] for times in races]
-        cells = [" / ".join(f"{g:.2f}" if g >= 1 else f"**{g:.2f}**" for g in each) for each in gains]
+        gains = [
+            [_speed_up(times, ours, peers, rows) or math.nan for rows in ROWS] for times in races
+        ]
+        cells = [
+            " / ".join(f"{g:.2f}" if g >= 1 else f"**{g:.2f}**" for g in each) for each in gains
+        ]
         lines.append([f"`{ours}`", *cells])
     return table(["Speed-up at 1 / 8 / 512 rows", *(f"{n} x {k}" for n, k in shapes)], lines)
 
@@ -85,7 +101,13 @@ def every_format() -> str:
         ]
         for format, name in zip(packmul.formats(), names, strict=True)
     ]
-    header = ["`fast`", "1 row, ms", "8 rows, ms", "1 row, share of a plain read", "1 row, against bf16"]
+    header = [
+        "`fast`",
+        "1 row, ms",
+        "8 rows, ms",
+        "1 row, share of a plain read",
+        "1 row, against bf16",
+    ]
     return f"{table(header, lines)}\n\nThe plain read ran at {rate('read:bytes') / 1e9:.1f} GB/s."
 
 
@@ -100,7 +122,13 @@ def by_rows(picture: Path) -> str:
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     for name in [name for name in names if (name, 1) in times]:
         rates = [2 * rows * 4096**2 / times[name, rows].seconds / 1e9 for rows in counts]
-        axes.plot(counts, rates, "o-" if name in ours else "--", markersize=3, label=name.replace(":", " "))
+        axes.plot(
+            counts,
+            rates,
+            "o-" if name in ours else "--",
+            markersize=3,
+            label=name.replace(":", " "),
+        )
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks := [2**i for i in range(10)], map(str, ticks))
     axes.set(xlabel="rows of activations", ylabel="GFLOP/s", title="A 4096 x 4096 layer", ylim=0)
@@ -114,7 +142,9 @@ def by_rows(picture: Path) -> str:
         each = np.array([times[name, rows].seconds / rows for rows in counts if rows <= 64])
         rises = each[1:] / each[:-1] - 1
         lines.append([f"`{name}`", f"{rises.max():+.0%}, at {counts[rises.argmax() + 1]} rows"])
-    return f"![Speed against rows]({picture.name})\n\n" + table(["", "Worst rise in time per row, 1 to 64 rows (+10%)"], lines)
+    return f"![Speed against rows]({picture.name})\n\n" + table(
+        ["", "Worst rise in time per row, 1 to 64 rows (+10%)"], lines
+    )
 
 
 def _tiny_call(through: str) -> list[Step]:
@@ -122,7 +152,9 @@ def _tiny_call(through: str) -> list[Step]:
 
     q, x = packmul.quantize(torch.randn(16, 64), "affine4"), torch.randn(1, 64)
     layer = packmul.nn.Linear(q).eval()
-    call = layer if through == "module" else functools.partial(packmul.linear, q=q, precision="fast")
+    call = (
+        layer if through == "module" else functools.partial(packmul.linear, q=q, precision="fast")
+    )
     torch.set_grad_enabled(False)
     return [Step(lambda: [call(x) for _ in range(100)], 100)]
 
@@ -130,15 +162,29 @@ def _tiny_call(through: str) -> list[Step]:
 def overheads() -> str:
     calls = race({name: functools.partial(_tiny_call, name) for name in ("function", "module")})
     builders = {
-        str(threads): functools.partial(layers.build, "packmul:affine4/fast", layers.Problem(4096, 4096, threads), [512])
+        str(threads): functools.partial(
+            layers.build, "packmul:affine4/fast", layers.Problem(4096, 4096, threads), [512]
+        )
         for threads in (1, 2)
     }
     scaling = race(builders)
     return table(
         ["", "Measured", "Target"],
         [
-            ["`packmul.linear` from torch on a 16 x 64 weight, kernel included", f"{calls['function'][0].seconds * 1e6:.1f} µs", "10 µs"],
-            ["The same through `packmul.nn.Linear`", f"{calls['module'][0].seconds * 1e6:.1f} µs", ""],
-            ["Two threads against one, `affine4`, 512 rows", ratio(scaling["1"][0].seconds / scaling["2"][0].seconds), "1.8x"],
+            [
+                "`packmul.linear` from torch on a 16 x 64 weight, kernel included",
+                f"{calls['function'][0].seconds * 1e6:.1f} µs",
+                "10 µs",
+            ],
+            [
+                "The same through `packmul.nn.Linear`",
+                f"{calls['module'][0].seconds * 1e6:.1f} µs",
+                "",
+            ],
+            [
+                "Two threads against one, `affine4`, 512 rows",
+                ratio(scaling["1"][0].seconds / scaling["2"][0].seconds),
+                "1.8x",
+            ],
         ],
     )

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
 from ggml import Weights
 from harness import Step
-from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
@@ -59,7 +60,9 @@ def _check(name: str, actual: Floats, expected: Floats) -> None:
         raise RuntimeError(f"{name} gives a wrong product")
 
 
-def _in_turn(product: Callable[[Any, Any], Any], weights: Sequence[Any], x: Any, copies: int) -> Callable[[], Any]:
+def _in_turn(
+    product: Callable[[Any, Any], Any], weights: Sequence[Any], x: Any, copies: int
+) -> Callable[[], Any]:
     return lambda: [product(x, weight) for weight in weights[:copies]][-1]
 
 
@@ -148,4 +151,10 @@ def _read(variant: str, w: Floats, problem: Problem) -> Layer:
     return Layer(lambda x, copies: lambda: list(pool.map(np.max, memory)), w.size // 2)
 
 
-_FAMILIES = {"packmul": _packmul, "ggml": _ggml, "ort": _onnxruntime, "torch": _torch, "read": _read}
+_FAMILIES = {
+    "packmul": _packmul,
+    "ggml": _ggml,
+    "ort": _onnxruntime,
+    "torch": _torch,
+    "read": _read,
+}

@@ -9,10 +9,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import packmul
 from harness import THREADS, Step, race
 from report import ratio, table, versions
-
-import packmul
 
 LLAMA_1B: dict[str, Any] = {
     "vocab_size": 128256,
@@ -43,7 +42,9 @@ def _write_random_model(folder: str) -> None:
     model.to_empty(device="cpu").tie_weights()
     noise = torch.randn(1 << 22).mul(0.02).bfloat16()
     for weight in model.parameters():
-        weight.data = noise.repeat(weight.numel() // len(noise) + 1)[: weight.numel()].view_as(weight)
+        weight.data = noise.repeat(weight.numel() // len(noise) + 1)[: weight.numel()].view_as(
+            weight
+        )
     model.save_pretrained(folder)
 
 
@@ -76,14 +77,20 @@ def _contender(name: str, folder: str) -> list[Step]:
 
     tokens = 2 if name == "bitsandbytes" else 16
     steps = [Step(functools.partial(generate, 1, tokens), tokens, facts)]
-    return steps if name == "bitsandbytes" else [*steps, Step(functools.partial(generate, 512, 1), 512)]
+    return (
+        steps
+        if name == "bitsandbytes"
+        else [*steps, Step(functools.partial(generate, 512, 1), 512)]
+    )
 
 
 def generate() -> str:
     with tempfile.TemporaryDirectory() as folder:
         _write_random_model(folder)
         names = ("affine4", "bfloat16", "float32", "bitsandbytes")
-        times = race({name: functools.partial(_contender, name, folder) for name in names}, rounds=3)
+        times = race(
+            {name: functools.partial(_contender, name, folder) for name in names}, rounds=3
+        )
     labels = {"affine4": "packmul `affine4`", "bitsandbytes": "bitsandbytes NF4"}
     lines = [
         [labels.get(name, f"Transformers, {name}"), *(f"{1 / t.seconds:.3g}" for t in each), ""][:3]
@@ -91,13 +98,17 @@ def generate() -> str:
     ]
     ours = times["affine4"]
     prompt = min(times[name][1].seconds for name in ("bfloat16", "float32"))
-    gains = ratio(times["bfloat16"][0].seconds / ours[0].seconds, 3), ratio(prompt / ours[1].seconds, 1.8)
+    gains = (
+        ratio(times["bfloat16"][0].seconds / ours[0].seconds, 3),
+        ratio(prompt / ours[1].seconds, 1.8),
+    )
     lines.append(["Speed-up over bfloat16, and over the faster float type", *gains])
     held, packed = ours[0].facts["held"], ours[0].facts["packed"]
+    used = versions("transformers", "torch", "bitsandbytes")
     return (
         f"{table(['Tokens a second', 'Generating', 'Reading a 512-token prompt'], lines)}\n\n"
-        f"Loading it added {held / 1e6:.0f} MB to the process, for {packed / 1e6:.0f} MB of weights: "
-        f"{held / packed - 1:+.1%} (+10%). {versions('transformers', 'torch', 'bitsandbytes')}"
+        f"Loading added {held / 1e6:.0f} MB of memory, for {packed / 1e6:.0f} MB of weights: "
+        f"{held / packed - 1:+.1%} (+10%). {used}"
     )
 
 
@@ -109,7 +120,9 @@ def perplexity() -> str:
     text = " ".join(" ".join(topics[key] for key in ("objects", "naming", "exceptions")).split())
     lines = []
     for name in REAL_MODELS:
-        ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids
+        ids = transformers.AutoTokenizer.from_pretrained(name)(
+            text, return_tensors="pt", verbose=False
+        ).input_ids
         windows = ids[0, :2048].view(4, 1, 512)
         load = functools.partial(packmul.from_pretrained, name, dtype=torch.float32)
         values = []
@@ -120,6 +133,12 @@ def perplexity() -> str:
             load(precision="fast"),
         ):
             with torch.no_grad():
-                values.append(math.exp(sum(model(w, labels=w).loss for w in windows) / len(windows)))
-        lines.append([name, *(f"{value:.3f}" for value in values), f"{values[3] / values[2] - 1:+.2%}"])
-    return table(["Model", "Float", "Dequantized", "`exact`", "`fast`", "`fast` against `exact` (1%)"], lines)
+                values.append(
+                    math.exp(sum(model(w, labels=w).loss for w in windows) / len(windows))
+                )
+        lines.append(
+            [name, *(f"{value:.3f}" for value in values), f"{values[3] / values[2] - 1:+.2%}"]
+        )
+    return table(
+        ["Model", "Float", "Dequantized", "`exact`", "`fast`", "`fast` against `exact` (1%)"], lines
+    )

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from harness import THREADS, Step, race
-from report import ratio, table, versions
 
 import packmul
+from harness import THREADS, Step, race
+from report import ratio, table, versions
 
 PEERS = {
     "affine4": ("mlx",),
@@ -26,7 +26,9 @@ def _mlx(format: str, w: Any) -> Callable[[], Any]:
     import mlx.core as mx
 
     array = mx.array(w)
-    options: dict[str, Any] = {"bits": int(format[6:])} if "affine" in format else {"mode": format[:5]}
+    options: dict[str, Any] = (
+        {"bits": int(format[6:])} if "affine" in format else {"mode": format[:5]}
+    )
     return lambda: mx.eval(mx.quantize(array, **options))
 
 
@@ -76,6 +78,8 @@ def against_peers() -> str:
     lines = []
     for format, peers in PEERS.items():
         ours, (theirs, best) = rates["packmul", format], max((rates[p, format], p) for p in peers)
-        lines.append([f"`{format}`", f"{ours:.0f}", f"{theirs:.0f} ({best})", ratio(ours / theirs, 3)])
+        lines.append(
+            [f"`{format}`", f"{ours:.0f}", f"{theirs:.0f} ({best})", ratio(ours / theirs, 3)]
+        )
     header = ["Million values a second", "Ours", "The fastest peer", "Speed-up"]
     return f"{table(header, lines)}\n\n{versions('mlx', 'bitsandbytes', 'torchao')}"

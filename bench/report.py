@@ -12,7 +12,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def ratio(value: float, target: float | None = None) -> str:
     if target is None:
         return f"{value:.2f}x"
-    return f"{value:.2f}x ({target:g}x)" if value >= target else f"**{value:.2f}x ({target:g}x, missed)**"
+    return (
+        f"{value:.2f}x ({target:g}x)"
+        if value >= target
+        else f"**{value:.2f}x ({target:g}x, missed)**"
+    )
 
 
 def milliseconds(seconds: float) -> str:
@@ -20,4 +24,6 @@ def milliseconds(seconds: float) -> str:
 
 
 def versions(*packages: str) -> str:
-    return "With " + ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages) + "."
+    return (
+        "With " + ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages) + "."
+    )

@@ -13,9 +13,8 @@ import grouped
 import harness
 import kernels
 import models
-import quantizing
-
 import packmul
+import quantizing
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 

@@ -34,7 +34,7 @@ def as_numpy(array: object, what: str) -> NDArray[Any]:
     if isinstance(array, np.generic):
         return np.asarray(array)
     if hasattr(array, "__dlpack__"):
-        return from_core(_core.view_as_numpy(array))
+        return np.asarray(from_core(_core.view_as_numpy(array)))
     raise TypeError(f"{what} must be a NumPy, PyTorch or DLPack array, not {type(array).__name__}")
 
 

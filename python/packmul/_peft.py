@@ -74,25 +74,25 @@ class _OnPacked:
         self.base_layer.weight = weight
 
 
-class LinearLora(_OnPacked, lora.Linear):  # type: ignore[misc]
+class LinearLora(_OnPacked, lora.Linear):
     pass
 
 
-class EmbeddingLora(_OnPacked, lora.Embedding):  # type: ignore[misc]
+class EmbeddingLora(_OnPacked, lora.Embedding):
     pass
 
 
-class ParamWrapper(_OnPacked, lora.ParamWrapper):  # type: ignore[misc]
+class ParamWrapper(_OnPacked, lora.ParamWrapper):
     """For `target_parameters` on experts. PEFT knows this kind of layer by its class's name.
 
     Adapters have PEFT's shapes, so they also load on the float model. Instead of being added to
     the weight at each step, they run beside it as two thin grouped products.
     """
 
-    def _get_in_out_features(self, module: nn.Module) -> tuple[int, int]:
+    def _get_in_out_features(self, module: nn.Module) -> Any:
         weight = self.get_param()
         if not isinstance(weight, PackedParameter):
-            return super()._get_in_out_features(module)  # type: ignore[return-value]
+            return super()._get_in_out_features(module)
         self.num_experts, outputs, inputs = weight.quantized().shape
         self._param_ndim = 3
         return (inputs, outputs) if self.get_base_layer().is_transposed else (outputs, inputs)
@@ -204,7 +204,7 @@ def _choose_our_layers() -> None:
         finally:
             config._custom_modules = theirs
 
-    LoraModel._create_and_replace = create_for_packed  # type: ignore[method-assign]
+    LoraModel._create_and_replace = create_for_packed
 
 
 def _unpack_what_is_trained_whole() -> None:
@@ -217,7 +217,7 @@ def _unpack_what_is_trained_whole() -> None:
             module_to_save = module_to_save.to_float().requires_grad_(False)
         wrap(self, module_to_save, *args, **kwargs)
 
-    AuxiliaryTrainingWrapper.__init__ = wrap_floats  # type: ignore[method-assign]
+    AuxiliaryTrainingWrapper.__init__ = wrap_floats
 
 
 _choose_our_layers()

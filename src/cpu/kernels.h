@@ -87,8 +87,8 @@ struct FastKernels {
 };
 
 enum class Decoder : uint8_t {
-  kInteger1,  // and the next seven, to 8 bits
-  kSmallTable = 8,
+  kInteger1, kInteger2, kInteger3, kInteger4, kInteger5, kInteger6, kInteger7, kInteger8,
+  kSmallTable,
   kTable,
   kE2M3,
   kE3M2,

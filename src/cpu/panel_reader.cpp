@@ -43,8 +43,7 @@ Weights PanelReader::decode(Panel panel, int64_t column, int64_t most, Scratch& 
   Weights weights = read(panel, column, most, scratch);
   auto* tile = reinterpret_cast<std::byte*>(scratch.tile.data());
   if (plan_.ragged) {
-    plan_.exact->expand({weights.lines, kUnitScales.data(), &tables_, 64, weights.depth},
-                                 tile);
+    plan_.exact->expand({weights.lines, kUnitScales.data(), &tables_, 64, weights.depth}, tile);
     plan_.kernels->scale_across(weights, scratch.boundaries.data(), scratch.tile.data());
   } else {
     plan_.exact->expand(weights, tile);

@@ -75,8 +75,7 @@ std::string_view obstacle_to_fast(const KernelPlan& plan, const Spec& spec) {
   if (plan.direction == Direction::kAcrossGroups) {
     return "fast needs groups along the summed axis";
   }
-  if (plan.fast->expand == nullptr)
-    return "this format's table does not fit 8-bit levels";
+  if (plan.fast->expand == nullptr) return "this format's table does not fit 8-bit levels";
   if (plan.ragged && (plan.span < kBlock || spec.format->has_offset())) {
     return "fast needs groups that start on multiples of 16 inputs";
   }
@@ -103,7 +102,7 @@ KernelPlan choose_plan(const Kernels& kernels, const Geometry& geometry, Directi
   const auto within_group = static_cast<unsigned>(std::min<int64_t>(spec.group_size, kBlock));
   KernelPlan plan{.kernels = &kernels,
                   .exact = &kernels.exact[static_cast<size_t>(decoding.decoder)],
-.fast = &kernels.fast[static_cast<size_t>(decoding.decoder)],
+                  .fast = &kernels.fast[static_cast<size_t>(decoding.decoder)],
                   .decoding = &decoding,
                   .direction = direction,
                   .precision = precision,

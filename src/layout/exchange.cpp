@@ -142,7 +142,9 @@ Spec Import::recorded_spec(Spec spec) const {
     fail(op, "shape= is ", *options.shape, ", but the tensors record ", spec.shape);
   }
   const int64_t length = std::max<int64_t>(Grouping(spec).length, 1);
-  const auto in_effect = [=](int64_t size) { return size == kWholeRow ? length : std::min(size, length); };
+  const auto in_effect = [=](int64_t size) {
+    return size == kWholeRow ? length : std::min(size, length);
+  };
   if (options.group_size && in_effect(*options.group_size) != in_effect(spec.group_size)) {
     fail(op, "group_size= is ", *options.group_size, ", but the tensors record ", spec.group_size);
   }

@@ -13,7 +13,8 @@ namespace packmul::emulated {
 template <class Result, class From, class To, class Vector, class Convert>
 [[gnu::noinline]] Result each_of_16(const Vector& vector, Convert convert) {
   Result result;
-  for (int i = 0; i < 16; ++i) detail::store<To>(&result, i, convert(detail::load<From>(&vector, i)));
+  for (int i = 0; i < 16; ++i)
+    detail::store<To>(&result, i, convert(detail::load<From>(&vector, i)));
   return result;
 }
 
@@ -28,9 +29,17 @@ inline constexpr auto kSame = [](auto value) { return value; };
 #undef _mm512_cvtps_ph
 #undef _mm512_i32gather_ps
 #define _mm512_cvtepu8_epi32(a) emulated::each_of_16<__m512i, uint8_t, int32_t>(a, emulated::kSame)
-#define _mm512_cvtepu16_epi32(a) emulated::each_of_16<__m512i, uint16_t, int32_t>(a, emulated::kSame)
-#define _mm512_cvtepi32_epi16(a) emulated::each_of_16<__m256i, int32_t, uint16_t>(a, emulated::kSame)
+#define _mm512_cvtepu16_epi32(a) \
+  emulated::each_of_16<__m512i, uint16_t, int32_t>(a, emulated::kSame)
+#define _mm512_cvtepi32_epi16(a) \
+  emulated::each_of_16<__m256i, int32_t, uint16_t>(a, emulated::kSame)
 #define _mm512_cvtph_ps(a) emulated::each_of_16<__m512, uint16_t, float>(a, detail::from_f16)
-#define _mm512_cvtps_ph(a, to_nearest) emulated::each_of_16<__m256i, float, uint16_t>(a, detail::to_f16)
+#define _mm512_cvtps_ph(a, to_nearest) \
+  emulated::each_of_16<__m256i, float, uint16_t>(a, detail::to_f16)
 #define _mm512_i32gather_ps(indices, floats, four) \
   emulated::each_of_16<__m512, int32_t, float>(indices, [=](int32_t i) { return (floats)[i]; })
+
+// Two aliases that SIMDe 0.7 gets wrong or leaves out.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16(a, b) simde_mm512_madd_epi16(a, b)
+using __mmask64 = simde__mmask64;

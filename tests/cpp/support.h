@@ -89,7 +89,8 @@ template <class Body>
 void for_each_isa(const Body& body) {
   // Under an emulator, this names the one that it is there to test. It must exist.
   const char* only = std::getenv("PACKMUL_TEST_ISA");  // NOLINT(concurrency-mt-unsafe)
-  for (const std::string_view isa : only != nullptr ? std::vector<std::string_view>{only} : available_isas()) {
+  for (const std::string_view isa :
+       only != nullptr ? std::vector<std::string_view>{only} : available_isas()) {
     SCOPED_TRACE(isa);
     set_isa(isa);
     body();

@@ -136,7 +136,9 @@ def test_perplexity(source, text):
     ("command", "name"), [("quantize", "qwen3moe-float"), ("convert", "gptoss-mxfp4")]
 )
 def test_mlx_lm_loads_our_experts(command, name, tmp_path):
-    write(command, Path(__file__).parents[1] / "data/checkpoints" / name, tmp_path, "--layout", "mlx")
+    write(
+        command, Path(__file__).parents[1] / "data/checkpoints" / name, tmp_path, "--layout", "mlx"
+    )
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     # The two libraries differ on YaRN, and mlx-lm knows these settings by their older names.
     config.rope_parameters = {"rope_type": "default", "rope_theta": 10000.0}

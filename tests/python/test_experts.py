@@ -107,17 +107,33 @@ def test_experts_compile_whole_and_check_their_indices():
 
 def test_patterns_reach_each_projection_but_no_router(source, tmp_path, cli):
     overrides = {"*.mlp.experts.down_proj": "affine6", "model.layers.*": "nf4"}
-    cli("quantize", source, tmp_path / "out", *(f"--override={k}={v}" for k, v in overrides.items()))
-    models = packmul.from_pretrained(source, overrides=overrides), packmul.from_pretrained(tmp_path / "out")
+    cli(
+        "quantize", source, tmp_path / "out", *(f"--override={k}={v}" for k, v in overrides.items())
+    )
+    models = (
+        packmul.from_pretrained(source, overrides=overrides),
+        packmul.from_pretrained(tmp_path / "out"),
+    )
     for model in models:
         experts = model.model.layers[1].mlp.experts
-        assert [w.quantized().format for w in (experts.gate_up_proj, experts.down_proj)] == ["nf4", "affine6"]
+        assert [w.quantized().format for w in (experts.gate_up_proj, experts.down_proj)] == [
+            "nf4",
+            "affine6",
+        ]
     assert torch.equal(*map(logits, models))
 
 
 def test_gpt_oss_in_mlx_s_arrangement(tmp_path, cli):
     cli("convert", GPT_OSS, tmp_path / "mlx", "--layout", "mlx")
-    theirs, ours, experts = tensors_of(GPT_OSS), tensors_of(tmp_path / "mlx"), "model.layers.0.mlp.experts"
-    assert (ours[f"{experts}.up_proj.scales"] == theirs[f"{experts}.gate_up_proj_scales"][:, 1::2]).all()
-    assert (ours[f"{experts}.gate_proj.bias"] == theirs[f"{experts}.gate_up_proj_bias"][:, ::2]).all()
+    theirs, ours, experts = (
+        tensors_of(GPT_OSS),
+        tensors_of(tmp_path / "mlx"),
+        "model.layers.0.mlp.experts",
+    )
+    assert (
+        ours[f"{experts}.up_proj.scales"] == theirs[f"{experts}.gate_up_proj_scales"][:, 1::2]
+    ).all()
+    assert (
+        ours[f"{experts}.gate_proj.bias"] == theirs[f"{experts}.gate_up_proj_bias"][:, ::2]
+    ).all()
     assert_expected_logits(load_exact(tmp_path / "mlx"), GPT_OSS)

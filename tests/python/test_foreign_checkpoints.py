@@ -208,5 +208,13 @@ def test_damage_is_an_error_that_names_the_tensor(folder, damage, message, tmp_p
 
 
 def test_a_float_head_is_listed_under_the_name_that_the_model_gives_it(tmp_path, cli):
-    cli("quantize", save_model("neox", tmp_path / "float"), tmp_path / "out", "--layout", "bitsandbytes")
-    assert "lm_head" in (config_of(tmp_path / "out")["quantization_config"]["llm_int8_skip_modules"] or ["lm_head"])
+    cli(
+        "quantize",
+        save_model("neox", tmp_path / "float"),
+        tmp_path / "out",
+        "--layout",
+        "bitsandbytes",
+    )
+    assert "lm_head" in (
+        config_of(tmp_path / "out")["quantization_config"]["llm_int8_skip_modules"] or ["lm_head"]
+    )

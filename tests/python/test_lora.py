@@ -132,7 +132,9 @@ def test_trainer_with_checkpointing_in_bfloat16(tmp_path):
         assert again(IDS, labels=IDS).loss < 0.7 * first
 
 
-@pytest.mark.parametrize("whole", [{"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [3, 4]}], ids=str)
+@pytest.mark.parametrize(
+    "whole", [{"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [3, 4]}], ids=str
+)
 def test_what_is_trained_whole_is_unpacked(whole):
     base = load_exact(CHECKPOINTS / "llama-mlx-4bit")
     expected = logits(base)

@@ -194,7 +194,9 @@ def test_layers_whose_weight_the_model_reads_stay_in_float(tmp_path, cli):
 def test_options_given_to_transformers_apply_to_a_packed_checkpoint():
     def load(**options):
         config = packmul.PackmulConfig(**options)
-        return transformers.AutoModelForCausalLM.from_pretrained(DATA / "releases/v1", quantization_config=config)
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            DATA / "releases/v1", quantization_config=config
+        )
 
     assert load(precision="exact").lm_head.precision == "exact"
     assert not formats_of(load(dequantize=True))
@@ -202,7 +204,9 @@ def test_options_given_to_transformers_apply_to_a_packed_checkpoint():
 
 def test_a_model_packed_after_training_saves_and_reloads(tmp_path):
     def trained(*formats):
-        model = transformers.AutoModelForCausalLM.from_pretrained(save_model("tied", tmp_path / "float"))
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            save_model("tied", tmp_path / "float")
+        )
         return packmul.nn.pack_fake_quantized(packmul.nn.add_fake_quantization(model, *formats))
 
     model = trained("int4")

@@ -30,7 +30,9 @@ _CONFIGS = {
     "mixtral": lambda: transformers.MixtralConfig(**_SIZES, num_local_experts=4),
     "olmo": lambda: transformers.OlmoConfig(**_SIZES),
     "neox": lambda: transformers.GPTNeoXConfig(**_SIZES),
-    "mamba": lambda: transformers.MambaConfig(vocab_size=96, hidden_size=64, num_hidden_layers=1, time_step_rank=16),
+    "mamba": lambda: transformers.MambaConfig(
+        vocab_size=96, hidden_size=64, num_hidden_layers=1, time_step_rank=16
+    ),
     "gpt2": lambda: transformers.GPT2Config(
         vocab_size=96, n_embd=64, n_layer=2, n_head=4, n_positions=32, initializer_range=0.1,
         bos_token_id=1, eos_token_id=2,

@@ -4,6 +4,7 @@ import argparse
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from packmul import _core
 from packmul._cli.text import printable, size
@@ -38,7 +39,7 @@ def convert(arguments: argparse.Namespace) -> None:
     _print(report, arguments.out)
 
 
-def _default_choice(format: str, target: type[Target], **given: object) -> Choice:
+def _default_choice(format: str, target: type[Target], **given: Any) -> Choice:
     name = _core.find_format(format).name
     return Choice(name, **(target.defaults(name) | given))
 

@@ -16,7 +16,9 @@ from packmul._files.weight import Weight
 from packmul._tensor import QuantizedTensor, from_tensors
 
 _SINGLE = re.compile(r"(.*)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.(weight)")
-_MLX_STACK = re.compile(r"(.*)\.(?:switch_mlp|experts)\.()(gate_proj|up_proj|down_proj)\.(weight|bias)")
+_MLX_STACK = re.compile(
+    r"(.*)\.(?:switch_mlp|experts)\.()(gate_proj|up_proj|down_proj)\.(weight|bias)"
+)
 _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -25,11 +27,15 @@ def fuse(weights: Sequence[Weight], gpt_oss: bool) -> Iterator[Weight]:
 
     gpt-oss interleaves the outputs of gate and up, has biases, and transposes its floats.
     """
-    blocks: dict[tuple[str, str], dict[str, dict[str, Weight]]] = defaultdict(lambda: defaultdict(dict))
+    blocks: dict[tuple[str, str], dict[str, dict[str, Weight]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
     for weight in weights:
         if found := _SINGLE.fullmatch(weight.name) or _MLX_STACK.fullmatch(weight.name):
             block, index, projection, kind = found.groups()
-            blocks[block, "_bias" * (kind == "bias")][_MIXTRAL.get(projection, projection)][index] = weight
+            blocks[block, "_bias" * (kind == "bias")][_MIXTRAL.get(projection, projection)][
+                index
+            ] = weight
         else:
             yield weight
     for (block, suffix), projections in blocks.items():
@@ -143,6 +149,8 @@ def mlx_stacks(name: str, array: Any, gpt_oss: bool) -> dict[str, Any]:
     block, _, projection = name.removesuffix("_bias").rpartition(".experts.")
     parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
     if gpt_oss:
-        return {f"{block}.experts.{part}": array[:, i :: len(parts)] for i, part in enumerate(parts)}
+        return {
+            f"{block}.experts.{part}": array[:, i :: len(parts)] for i, part in enumerate(parts)
+        }
     halves = np.split(array, len(parts), 1)
     return {f"{block}.switch_mlp.{part}": half for part, half in zip(parts, halves, strict=True)}

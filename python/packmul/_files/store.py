@@ -96,7 +96,7 @@ class ShardWriter:
     def finish(self) -> None:
         self._flush()
         count = len(self._shards)
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for i, names in enumerate(self._shards):
             file = (
                 f"model-{i + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"

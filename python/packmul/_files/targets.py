@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from packmul import _core
@@ -111,7 +110,9 @@ class Mlx(Target):
         if is_bias or self.architecture.role(name, array.shape, packed=False) is Role.EXPERTS:
             oriented = array.swapaxes(-1, -2) if self.architecture.is_transposed(name) else array
             stacks = mlx_stacks(name, oriented, self.architecture.is_gpt_oss)
-            return {f"{module}.{'bias' if is_bias else 'weight'}": a for module, a in stacks.items()}
+            return {
+                f"{module}.{'bias' if is_bias else 'weight'}": a for module, a in stacks.items()
+            }
         return {name: array}
 
     def config(self, recorded: Mapping[str, Any], float_linears: list[str]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class PackmulConfig(QuantizationConfigMixin):
         precision: str | None = None,
         dequantize: bool = False,
     ) -> None:
-        self.quant_method = "packmul"  # type: ignore[assignment]
+        self.quant_method = "packmul"
         self.format_version = _core.LAYOUT_VERSION
         self.format: str | None = _core.find_format(format).name  # None: quantized elsewhere
         self.group_size = group_size
@@ -73,13 +73,13 @@ class PackmulConfig(QuantizationConfigMixin):
         return copy.deepcopy(saved)
 
     @classmethod
-    def from_dict(  # type: ignore[override]
+    def from_dict(
         cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
         # What was recorded only describes the tensors, so it is kept without being judged.
         check_version(config_dict.get("format_version", _core.LAYOUT_VERSION))
-        config = cls()
-        vars(config).update(config_dict, format_version=_core.LAYOUT_VERSION)
+        config: Any = cls()
+        config.__dict__.update(config_dict, format_version=_core.LAYOUT_VERSION)
         check_precision(config.precision)
         unused = config.update(**kwargs)
         return (config, unused) if return_unused_kwargs else config

@@ -89,6 +89,9 @@ def adopt(model: Any) -> None:
 
 # Transformers has no way to register for this.
 _auto = vars(sys.modules["transformers.quantizers.auto"])
-_auto["LOADING_ATTRIBUTES_CONFIG_TYPES"] = (*_auto.get("LOADING_ATTRIBUTES_CONFIG_TYPES", ()), PackmulConfig)
+_auto["LOADING_ATTRIBUTES_CONFIG_TYPES"] = (
+    *_auto.get("LOADING_ATTRIBUTES_CONFIG_TYPES", ()),
+    PackmulConfig,
+)
 register_quantization_config("packmul")(PackmulConfig)
 register_quantizer("packmul")(PackmulQuantizer)

@@ -63,13 +63,11 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
         groups[id(parameters.get(tied.get(name, name), parameters[name]))].append(name)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
 
-    slots = {}
+    slots: dict[str, Slot] = {}
     for names in groups.values():
         owners = [owner_of(model, name) for name in names]
         roles = [_role(module, attribute, head) for module, attribute in owners]
-        obstacles = [
-            _obstacle(model, name, role) for name, role in zip(names, roles, strict=True)
-        ]
+        obstacles = [_obstacle(model, name, role) for name, role in zip(names, roles, strict=True)]
         obstacle = next(filter(None, obstacles), "")
         transposed = is_transposed(owners[0][0]) and roles[0] is not None
         shape = tuple(parameters[names[0]].shape)
@@ -95,7 +93,8 @@ def _obstacle(model: nn.Module, name: str, role: Role | None) -> str:
     if role is None:
         return f"{type(model.get_submodule(path)).__name__} is not a layer that packmul can run"
     parent, child = owner_of(model, path)
-    if child in _children_read_directly(type(parent)):
+    kind: type = type(parent)
+    if child in _children_read_directly(kind):
         return f"{type(parent).__name__} reads the weight itself"
     return ""
 
@@ -115,7 +114,11 @@ def _children_read_directly(kind: type) -> frozenset[str]:
                 with contextlib.suppress(OSError):
                     source = inspect.getsource(method)
                     harmless = "device|dtype" if "torch.int8" in source else "device"
-                    found |= set(re.findall(rf"self\.(\w+)\.weight\b(?!\.(?:{harmless})|,\s*torch\.Tensor)", source))
+                    found |= set(
+                        re.findall(
+                            rf"self\.(\w+)\.weight\b(?!\.(?:{harmless})|,\s*torch\.Tensor)", source
+                        )
+                    )
     return frozenset(found)
 
 

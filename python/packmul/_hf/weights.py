@@ -145,7 +145,10 @@ class WeightLoader:
         model._keys_to_ignore_on_load_unexpected = ignored
         if not any(True for _ in model.parameters()):  # Transformers will ask one for the device
             model.register_parameter(_ANCHOR, torch.nn.Parameter(torch.empty(0)))
-            model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), _ANCHOR}
+            model._keys_to_ignore_on_load_missing = {
+                *(model._keys_to_ignore_on_load_missing or ()),
+                _ANCHOR,
+            }
 
     def _is_ours(self, name: str) -> bool:
         return name in self._slots and any(

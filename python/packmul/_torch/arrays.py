@@ -1,14 +1,16 @@
 """Torch tensors as NumPy arrays and DLPack capsules, without copies."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
-from torch.utils.dlpack import to_dlpack
 
 from packmul._arrays import BFLOAT16
+
+to_dlpack: Callable[[torch.Tensor], object] = torch.to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -23,7 +25,7 @@ def to_numpy(tensor: Any, what: str) -> NDArray[Any]:
     plain: torch.Tensor = tensor.detach().resolve_neg()
     name = str(plain.dtype).removeprefix("torch.")
     if plain.dtype == torch.bfloat16:
-        return plain.view(torch.int16).numpy().view(BFLOAT16)
+        return np.asarray(plain.view(torch.int16).numpy().view(BFLOAT16))
     if name.startswith(("float8", "float4")):
         codes = plain.view(torch.uint8).numpy()
         return codes.view(name) if name.startswith("float8") else codes

@@ -74,9 +74,9 @@ def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
     Its gradient already sums over every process's tokens, and is divided by their number so that
     it is a mean like the others.
     """
-    own = {}
+    own: dict[str, tuple[nn.Parameter, int]] = {}
     for path, module in model.named_modules():
-        layer: Any = module.get_base_layer() if hasattr(module, "base_layer") else module  # type: ignore[operator]
+        layer: Any = module.get_base_layer() if hasattr(module, "base_layer") else module
         if isinstance(share := getattr(layer, "share", None), ExpertShare):
             own |= {name: (p, share.size) for name, p in module.named_parameters(path)}
     for parameter, size in own.values():

@@ -1,7 +1,7 @@
 """A mixture-of-experts layer over packed weights."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +72,7 @@ class Experts(PackedModule):
 
     def _project(self, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
         weight = getattr(self, name)
-        out: Tensor
+        out: Any
         if isinstance(weight, PackedParameter):
             packed = QuantizedTensor(weight.spec, weight)
             out = gmm(rows, packed, sizes, transpose_rhs=True, precision=self._precision())
@@ -83,7 +83,7 @@ class Experts(PackedModule):
         bias = self._parameters.get(f"{name}_bias")
         if bias is not None:
             out = out + bias.repeat_interleave(sizes, 0, output_size=rows.shape[0]).to(out.dtype)
-        return out
+        return cast(Tensor, out)
 
     def _float_module(self) -> nn.Module:
         if self.share is not None:

@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from packmul import _core
 from packmul._arrays import float_name
 from packmul._grouped import gmm_shape, tgmm_shape
 from packmul._tensor import parse_spec
-from packmul._torch.arrays import capsule, floats, integers
+from packmul._torch.arrays import capsule, floats, integers, to_dlpack
 from packmul._torch.library import define, under_autocast
 from packmul._torch.ops import as_tensor
 

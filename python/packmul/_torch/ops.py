@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from packmul import _core
 from packmul._arrays import as_numpy
 from packmul._tensor import parse_spec
-from packmul._torch.arrays import capsule, floats, from_numpy, integers
+from packmul._torch.arrays import capsule, floats, from_numpy, integers, to_dlpack
 from packmul._torch.library import define, needs_dispatch, under_autocast
 
 
@@ -21,7 +20,7 @@ def as_tensor(array: Any) -> Any:
     """An argument that may have come as another kind of array than `x` did."""
     if array is None or isinstance(array, Tensor):
         return array
-    return from_numpy(np.require(as_numpy(array, "an argument"), requirements="CW"))
+    return from_numpy(np.require(as_numpy(array, "an argument"), requirements=["C", "W"]))
 
 
 def linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str) -> Tensor:

@@ -52,7 +52,7 @@ class PackedParameter(torch.nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return PackedParameter, (self.quantized(),)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override, unused-ignore]
         return f"Packed parameter: {self.quantized()!r}"
 
 
@@ -167,7 +167,9 @@ class PackedModule(torch.nn.Module):
             except (ValueError, TypeError) as error:
                 error_msgs.append(f"{key} must be a packed weight that fits the module: {error}")
         # PyTorch loads the other parameters, and must not see these.
-        self._parameters = {n: p for n, p in everything.items() if n not in (*packed, "_float_like")}
+        self._parameters = {
+            n: p for n, p in everything.items() if n not in (*packed, "_float_like")
+        }
         try:
             super()._load_from_state_dict(
                 rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs

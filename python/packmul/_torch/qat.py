@@ -114,7 +114,8 @@ def pack_fake_quantized(model: nn.Module) -> nn.Module:
 
 def _packed(layer: Any, quantizer: FakeQuantize) -> Linear:
     weight = layer.parametrizations.weight.original
-    q = quantize(weight.T if is_conv1d(layer) else weight, **(quantizer.options | {"axis": -1}))
+    options: dict[str, Any] = quantizer.options | {"axis": -1}
+    q = quantize(weight.T if is_conv1d(layer) else weight, **options)
     packed = Linear(q, layer.bias, precision="exact").train(layer.training)
     if hasattr(layer, "input_quantizer"):
         _quantize_input(packed, layer.input_quantizer)

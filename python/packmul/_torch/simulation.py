@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from packmul import _core
 from packmul._options import make_options
-from packmul._torch.arrays import floats
+from packmul._torch.arrays import floats, to_dlpack
 from packmul._torch.library import define
 
 _SETTINGS = (

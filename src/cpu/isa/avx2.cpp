@@ -66,19 +66,19 @@ struct Avx2 : Vectors<32>, ChainedDots<Avx2> {
   // quicker on AMD than the two permutes and a blend that a vector of floats would take.
   struct FloatTable {
     PACKMUL_INLINE explicit FloatTable(const Tables& tables) {
-      for (int i = 0; i < 4; ++i) bytes[i] = repeat(tables.entry_bytes[i].data());
+      PACKMUL_UNROLLED for (int i = 0; i < 4; ++i) bytes[i] = repeat(tables.entry_bytes[i].data());
     }
 
     PACKMUL_INLINE void look_up(U8 codes, F32 (&out)[kQuad]) const {
       static constexpr uint8_t kByInput[]{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
       const U8 sorted = shuffle(codes, repeat(kByInput));
       __m256i found[4];
-      for (int i = 0; i < 4; ++i) found[i] = __m256i(shuffle(bytes[i], sorted));
+      PACKMUL_UNROLLED for (int i = 0; i < 4; ++i) found[i] = __m256i(shuffle(bytes[i], sorted));
       const __m256i low[2]{_mm256_unpacklo_epi8(found[0], found[1]),
                            _mm256_unpackhi_epi8(found[0], found[1])};
       const __m256i high[2]{_mm256_unpacklo_epi8(found[2], found[3]),
                             _mm256_unpackhi_epi8(found[2], found[3])};
-      for (int pair = 0; pair < 2; ++pair) {
+      PACKMUL_UNROLLED for (int pair = 0; pair < 2; ++pair) {
         out[2 * pair] = F32(_mm256_unpacklo_epi16(low[pair], high[pair]));
         out[2 * pair + 1] = F32(_mm256_unpackhi_epi16(low[pair], high[pair]));
       }

@@ -47,8 +47,12 @@ struct Avx512Base : Vectors<64> {
     fours = _mm512_insertf32x4(fours, load_vector<__m128>(from + 2 * stride), 2);
     return F32(_mm512_insertf32x4(fours, load_vector<__m128>(from + 3 * stride), 3));
   }
-  PACKMUL_INLINE static F32 zip_low(F32 a, F32 b) { return F32(_mm512_unpacklo_ps(__m512(a), __m512(b))); }
-  PACKMUL_INLINE static F32 zip_high(F32 a, F32 b) { return F32(_mm512_unpackhi_ps(__m512(a), __m512(b))); }
+  PACKMUL_INLINE static F32 zip_low(F32 a, F32 b) {
+    return F32(_mm512_unpacklo_ps(__m512(a), __m512(b)));
+  }
+  PACKMUL_INLINE static F32 zip_high(F32 a, F32 b) {
+    return F32(_mm512_unpackhi_ps(__m512(a), __m512(b)));
+  }
 
   PACKMUL_INLINE static U8 shuffle(U8 table, U8 indices) {
     return U8(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
@@ -62,7 +66,8 @@ struct Avx512Base : Vectors<64> {
   }
 
   struct FloatTable {
-    PACKMUL_INLINE explicit FloatTable(const Tables& tables) : entries(load_vector<F32>(tables.entries)) {}
+    PACKMUL_INLINE explicit FloatTable(const Tables& tables)
+        : entries(load_vector<F32>(tables.entries)) {}
 
     // The permute reads only the low four bits of each lane.
     PACKMUL_INLINE void look_up(U8 codes, F32 (&out)[kQuad]) const {

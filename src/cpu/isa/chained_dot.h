@@ -15,7 +15,9 @@ struct ChainedDots {
     return static_cast<int>(std::bit_floor(std::clamp(32767U / (2 * top * 127), 1U, 16U)));
   }
   static constexpr int level_bias(int top) { return top > 128 ? 128 : 0; }
-  static constexpr int widest_top_like(int top) { return top > 128 ? 255 : 128 / chain_length(top); }
+  static constexpr int widest_top_like(int top) {
+    return top > 128 ? 255 : 128 / chain_length(top);
+  }
 
   template <int Top, int Steps>
   struct Dot {

@@ -31,17 +31,27 @@ struct Neon : Vectors<16> {
   PACKMUL_INLINE static I32 load_u8(const void* from) {
     return I32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
   }
-  PACKMUL_INLINE static I32 load_u16(const void* from) { return I32(vmovl_u16(load_vector<uint16x4_t>(from))); }
-  PACKMUL_INLINE static F32 load_f16(const void* from) { return vcvt_f32_f16(load_vector<float16x4_t>(from)); }
-  PACKMUL_INLINE static void store_u16(void* to, I32 values) { store_vector(to, 0, vmovn_s32(values)); }
-  PACKMUL_INLINE static void store_f16(void* to, F32 values) { store_vector(to, 0, vcvt_f16_f32(values)); }
+  PACKMUL_INLINE static I32 load_u16(const void* from) {
+    return I32(vmovl_u16(load_vector<uint16x4_t>(from)));
+  }
+  PACKMUL_INLINE static F32 load_f16(const void* from) {
+    return vcvt_f32_f16(load_vector<float16x4_t>(from));
+  }
+  PACKMUL_INLINE static void store_u16(void* to, I32 values) {
+    store_vector(to, 0, vmovn_s32(values));
+  }
+  PACKMUL_INLINE static void store_f16(void* to, F32 values) {
+    store_vector(to, 0, vcvt_f16_f32(values));
+  }
 
   PACKMUL_INLINE static F32 gather(const float* table, I32 indices) {
     return F32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
   }
 
   PACKMUL_INLINE static U8 repeat(const uint8_t* bytes) { return load_vector<U8>(bytes); }
-  PACKMUL_INLINE static F32 load_fours(const float* from, int64_t /*stride*/) { return load_vector<F32>(from); }
+  PACKMUL_INLINE static F32 load_fours(const float* from, int64_t /*stride*/) {
+    return load_vector<F32>(from);
+  }
   PACKMUL_INLINE static F32 zip_low(F32 a, F32 b) { return vzip1q_f32(a, b); }
   PACKMUL_INLINE static F32 zip_high(F32 a, F32 b) { return vzip2q_f32(a, b); }
   PACKMUL_INLINE static U8 shuffle(U8 table, U8 indices) { return vqtbl1q_u8(table, indices); }

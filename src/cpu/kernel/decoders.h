@@ -11,7 +11,7 @@
 namespace packmul::detail::cpu {
 
 // How far ahead packed codes are fetched. Measured on Zen 3, one row from memory.
-inline constexpr int kPrefetchBytes = 2048;
+inline constexpr int kPrefetchBytes = 3072;
 
 template <class Isa, int Bits>
 struct Codes {
@@ -20,7 +20,7 @@ struct Codes {
   static constexpr int kBlockBytes = Bits * kLineBytes;
 
   PACKMUL_INLINE static void prefetch(const std::byte* block) {
-    for (int line = 0; line < Bits; ++line) {
+    PACKMUL_UNROLLED for (int line = 0; line < Bits; ++line) {
       __builtin_prefetch(block + kPrefetchBytes + line * kLineBytes);
     }
   }
