@@ -12,11 +12,11 @@ constexpr nb::dlpack::dtype kBFloat16{static_cast<uint8_t>(nb::dlpack::dtype_cod
 constexpr nb::dlpack::dtype kFloat16{static_cast<uint8_t>(nb::dlpack::dtype_code::Float), 16, 1};
 
 // In the order of DType.
-const std::array kCarriers{nb::dtype<float>(),    kFloat16,
-                           nb::dtype<uint16_t>(), nb::dtype<double>(),
-                           nb::dtype<uint8_t>(),  nb::dtype<int8_t>(),
-                           nb::dtype<uint32_t>(), nb::dtype<int32_t>(),
-                           nb::dtype<int64_t>()};
+constexpr std::array kCarriers{nb::dtype<float>(),    kFloat16,
+                               nb::dtype<uint16_t>(), nb::dtype<double>(),
+                               nb::dtype<uint8_t>(),  nb::dtype<int8_t>(),
+                               nb::dtype<uint32_t>(), nb::dtype<int32_t>(),
+                               nb::dtype<int64_t>()};
 
 DType dtype_of(nb::dlpack::dtype dtype) {
   if (dtype == kBFloat16) return DType::kBFloat16;

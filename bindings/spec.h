@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 
 #include "arrays.h"
 #include "base/check.h"
@@ -19,7 +20,7 @@ struct Spec {
 /// Valid for as long as `bytes` is.
 inline QuantizedTensor borrow(const Spec& spec, const Input& bytes) {
   const auto* data = static_cast<const std::byte*>(bytes.data());
-  if (static_cast<int64_t>(bytes.nbytes()) != spec.geometry->nbytes ||
+  if (std::cmp_not_equal(bytes.nbytes(), spec.geometry->nbytes) ||
       reinterpret_cast<uintptr_t>(data) % alignof(float) != 0) {
     detail::fail("packmul", "a packed weight of shape ", spec.fields().shape, " is ",
                  spec.geometry->nbytes, " aligned bytes, but its storage has ", bytes.nbytes());

@@ -44,6 +44,7 @@ State& state() {
 
 // Threads don't survive a fork, and their locks may be held, so the child abandons the old pool.
 // This is registered on loading because the parent may use OpenMP without ever calling us.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the handlers only run later.
 [[maybe_unused]] const int kForkHandler = pthread_atfork([] { state(); }, nullptr,
                                                          [] {
                                                            state().forked = true;

@@ -87,7 +87,14 @@ struct FastKernels {
 };
 
 enum class Decoder : uint8_t {
-  kInteger1, kInteger2, kInteger3, kInteger4, kInteger5, kInteger6, kInteger7, kInteger8,
+  kInteger1,
+  kInteger2,
+  kInteger3,
+  kInteger4,
+  kInteger5,
+  kInteger6,
+  kInteger7,
+  kInteger8,
   kSmallTable,
   kTable,
   kE2M3,

@@ -41,7 +41,7 @@ void saturate(DType dtype, float* values, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     const float magnitude = std::abs(values[i]);
     const float clamped = std::copysign(limit, values[i]);
-    values[i] = (magnitude > limit) & (magnitude < kInfinity) ? clamped : values[i];
+    values[i] = magnitude > limit && magnitude < kInfinity ? clamped : values[i];
   }
 }
 

@@ -90,7 +90,7 @@ void validate(std::string_view op, const Spec& spec) {
 }
 
 Grouping::Grouping(const Spec& spec) : size(spec.group_size) {
-  for (int d = 0; d < static_cast<int>(spec.shape.size()); ++d) {
+  for (int d = 0; d < std::ssize(spec.shape); ++d) {
     const int axis = spec.axis.value_or(d);
     (d < axis ? outer : d == axis ? length : inner) *= spec.shape[d];
   }

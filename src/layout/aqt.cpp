@@ -39,7 +39,7 @@ Parts import_aqt(const Import& in) {
   in.copy("scale", parts.scales);
   const int half = 1 << (format.bits - 1);
   for (int64_t i = 0, count = parts.codes.size(); i < count; ++i) {
-    const int value = load<int8_t>(values.data, i);
+    const int value = (load<uint8_t>(values.data, i) ^ 128) - 128;
     if (value < -half || value >= half) {
       fail(in.op, "'qvalue' has ", value, " at index ", unravel(i, values.shape),
            ", which is outside ", format.name);

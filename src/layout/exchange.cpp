@@ -123,9 +123,9 @@ Spec Import::row_spec(const Format& format, std::string_view codes, int bits,
   }
 
   std::optional<int64_t> group_size = options.group_size;
-  if (!group_size && !options.shape && groups > 0 && shape.back() > 0 &&
-      shape.back() % *groups == 0) {
-    group_size = shape.back() / *groups;
+  const int64_t count = groups.value_or(0);
+  if (!group_size && !options.shape && count > 0 && shape.back() > 0 && shape.back() % count == 0) {
+    group_size = shape.back() / count;
   }
   const DType dtype = options.dtype.value_or(is_float(scale_dtype) ? scale_dtype : DType::kFloat32);
   Spec spec = make_spec(op, format, shape, dtype, group_size, -1);

@@ -31,7 +31,8 @@ class Parser {
     expect('"');
     const std::string_view content =
         take_while([](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; });
-    if (at_ == text_.size() || text_[at_++] != '"') refuse("a plain ASCII string");
+    if (at_ == text_.size() || text_[at_] != '"') refuse("a plain ASCII string");
+    ++at_;
     return std::string(content);
   }
 

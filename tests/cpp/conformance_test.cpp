@@ -135,6 +135,7 @@ TEST_P(Conformance, DequantizeAndEmbeddingAreBitExact) {
     const Shape& shape = weight.q.shape();
     for (const DType dtype : kFloatTypes) {
       std::vector<float> values;
+      values.reserve(weight.values.size());
       for (const auto& w : weight.values) values.push_back(detail::round_to(dtype, w.value));
       const GuardedArray out(dtype, shape);
       dequantize(weight.q, out.out);
