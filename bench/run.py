@@ -5,7 +5,6 @@ shared machine move too much for that.
 """
 
 import argparse
-import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -41,8 +40,8 @@ def main() -> None:
     for name in names:
         text = f"{SUITES[name]()}\n\n<sub>{machine}</sub>"
         print(f"\n{text}\n", flush=True)
-        before, after = re.split(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", PAGE.read_text())
-        PAGE.write_text(f"{before}{text}\n{after}")
+        before, start, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
+        PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}")
 
 
 if __name__ == "__main__":

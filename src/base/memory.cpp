@@ -35,15 +35,24 @@ std::shared_ptr<std::byte> map_pages(int64_t bytes) {
 }
 #endif
 
+std::shared_ptr<std::byte> from_heap(int64_t bytes) {
+  static constexpr std::align_val_t kAlignment{kCacheLine};
+  return {static_cast<std::byte*>(::operator new(static_cast<size_t>(bytes), kAlignment)),
+          [](std::byte* data) { ::operator delete(data, kAlignment); }};
+}
+
 }  // namespace
 
 std::shared_ptr<std::byte> allocate(int64_t bytes) {
 #ifdef __linux__
   if (bytes >= kSmallestMapping) return map_pages(bytes);
 #endif
-  static constexpr std::align_val_t kAlignment{kCacheLine};
-  return {static_cast<std::byte*>(::operator new(static_cast<size_t>(bytes), kAlignment)),
-          [](std::byte* data) { ::operator delete(data, kAlignment); }};
+  return from_heap(bytes);
+}
+
+std::shared_ptr<std::byte> allocate_briefly(int64_t bytes) {
+  constexpr int64_t kLargestReused = int64_t{8} << 20;
+  return bytes > kLargestReused ? allocate(bytes) : from_heap(bytes);
 }
 
 }  // namespace packmul::detail

@@ -16,6 +16,10 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 /// straight from the system, in huge pages where it has them, and go straight back.
 std::shared_ptr<std::byte> allocate(int64_t bytes);
 
+/// The same for the length of one call. Up to some megabytes the heap is quicker, since it hands
+/// back pages that are already there.
+std::shared_ptr<std::byte> allocate_briefly(int64_t bytes);
+
 /// Element `index` of an array of T that may be misaligned.
 template <class T>
 T load(const void* array, int64_t index = 0) {

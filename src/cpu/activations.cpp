@@ -25,13 +25,13 @@ Activations::Activations(int64_t rows, int64_t columns, int span)
     : span_(span),
       padded_(round_up(columns, kBlock)),
       stride_((ceil_div(bytes_before(padded_), kCacheLine) | 1) * kCacheLine),
-      data_(new std::byte[rows * stride_]) {}
+      data_(allocate_briefly(rows * stride_)) {}
 
 Activations Activations::floats(const Kernels& kernels, const Matrix& x) {
   Activations result(x.rows, x.columns, 0);
   parallel_ranges(x.rows, x.columns, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      auto* to = reinterpret_cast<float*>(&result.data_[row * result.stride_]);
+      auto* to = reinterpret_cast<float*>(result.data_.get() + row * result.stride_);
       widen_padded(kernels, x, row, 0, result.padded_, to);
     }
   });
@@ -53,7 +53,7 @@ Activations Activations::rounded(const Kernels& kernels, const Matrix& x, int sp
         widen_padded(kernels, x, row, first, count, values.data());
         kernels.round[span_index(span)](
             values.data(), count / span,
-            &result.data_[row * result.stride_ + result.bytes_before(first)]);
+            result.data_.get() + row * result.stride_ + result.bytes_before(first));
       }
       result.round_leftovers(kernels, x, row);
     }
@@ -67,7 +67,7 @@ void Activations::round_leftovers(const Kernels& kernels, const Matrix& x, int64
   constexpr float kStandsOut = 2.5F;
   const int64_t span_bytes = rounded_bytes(span_, span_);
   const int64_t spans = padded_ / span_;
-  const std::byte* rounded = &data_[row * stride_];
+  const std::byte* rounded = data_.get() + row * stride_;
   const auto scale_of = [&](int64_t span) {
     return load<SpanHeader>(rounded + span * span_bytes).scale;
   };
@@ -118,31 +118,44 @@ void Activations::find_patches(int64_t first, int64_t count, int64_t input,
   }
 }
 
+void transpose(const Kernels& kernels, const Matrix& x, float* to, int64_t stride) {
+  // A block at a time, large enough each way to read and write whole runs of memory.
+  constexpr int64_t kSide = 128;
+  const int64_t down = ceil_div(x.rows, kSide);
+  parallel_ranges(down * ceil_div(x.columns, kSide), kSide * kSide,
+                  [&](int64_t begin, int64_t end) {
+                    float* staged = thread_scratch().transposed.front().front().lanes.data();
+                    std::array<std::array<FloatLine, kLanes>, kSide / kLanes> turned;
+                    for (int64_t i = begin; i < end; ++i) {
+                      const int64_t row = i % down * kSide;
+                      const int64_t column = i / down * kSide;
+                      const int64_t rows = std::min(kSide, x.rows - row);
+                      const int64_t columns = std::min(kSide, x.columns - column);
+                      for (int64_t r = 0; r < rows; ++r) {
+                        widen_padded(kernels, x, row + r, column, columns, staged + r * kSide);
+                      }
+                      for (int64_t c = 0; c < columns; ++c) {
+                        float* out = to + (column + c) * stride + row;
+                        for (int64_t r = 0; r < rows; r += kLanes) {
+                          auto& square = turned[r / kLanes];
+                          if (c % kLanes == 0)
+                            kernels.transpose(staged + r * kSide + c, kSide, square.data());
+                          if (r + kLanes <= rows) {
+                            store(out + r, 0, square[c % kLanes]);
+                          } else {
+                            std::copy_n(square[c % kLanes].lanes.begin(), rows - r, out + r);
+                          }
+                        }
+                      }
+                    }
+                  });
+}
+
+// Only dense products take these, and they read no padding.
 Activations Activations::transposed(const Kernels& kernels, const Matrix& x) {
   Activations result(x.columns, x.rows, 0);
-  // Strips of `x` are wide enough to read well from memory.
-  const int64_t strips = ceil_div(x.columns, kFloatChunk);
-  parallel_ranges(
-      strips * result.padded_ / kLanes, kLanes * kFloatChunk, [&](int64_t begin, int64_t end) {
-        alignas(kCacheLine) std::array<float, kLanes * kFloatChunk> staged{};
-        std::array<FloatLine, kLanes> turned;
-        for (int64_t i = begin; i < end; ++i) {
-          const int64_t row = i % (result.padded_ / kLanes) * kLanes;
-          const int64_t column = i / (result.padded_ / kLanes) * kFloatChunk;
-          const int64_t count = std::min<int64_t>(kFloatChunk, x.columns - column);
-          for (int64_t r = 0; r < kLanes; ++r) {
-            if (row + r < x.rows) {
-              widen_padded(kernels, x, row + r, column, count, &staged[r * kFloatChunk]);
-            } else {
-              std::fill_n(&staged[r * kFloatChunk], count, 0.0F);
-            }
-          }
-          for (int64_t c = 0; c < count; ++c) {
-            if (c % kLanes == 0) kernels.transpose(&staged[c], kFloatChunk, turned.data());
-            store(&result.data_[(column + c) * result.stride_], row / kLanes, turned[c % kLanes]);
-          }
-        }
-      });
+  transpose(kernels, x, reinterpret_cast<float*>(result.data_.get()),
+            result.stride_ / sizeof(float));
   return result;
 }
 
@@ -152,7 +165,7 @@ Activations Activations::from_codes(const Parts& x, int span) {
   const int sign = 1 << (x.spec.format->bits - 1);
   parallel_ranges(x.spec.shape[0], columns, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      std::byte* to = &result.data_[row * result.stride_];
+      std::byte* to = result.data_.get() + row * result.stride_;
       for (int64_t first = 0; first < result.padded_;
            first += span, to += rounded_bytes(span, span)) {
         const uint8_t* __restrict codes = x.codes.data<uint8_t>() + row * columns + first;

@@ -18,6 +18,9 @@ struct Matrix {
   int64_t columns;
 };
 
+/// Writes column c of `x`, as float32, at `to + c * stride`.
+void transpose(const Kernels& kernels, const Matrix& x, float* to, int64_t stride);
+
 /// Real models have a few channels far larger than the rest, and a span that holds one rounds its
 /// neighbours coarsely: enough to raise GPT-2's perplexity by 8%. So where a span's scale stands
 /// out from its row's, what rounding left over is rounded in turn, and multiplied in a second pass.
@@ -65,7 +68,7 @@ class Activations {
   int span_;  // 0 for floats
   int64_t padded_;
   int64_t stride_;
-  std::unique_ptr<std::byte[]> data_;
+  std::shared_ptr<std::byte> data_;
   std::unique_ptr<std::byte[]> leftovers_;  // laid out like `data_`, but written only where patched
   int64_t chunks_ = 0;
   std::vector<uint16_t> patched_;  // for each chunk of each row, a bit for each `kPatch` inputs

@@ -25,7 +25,14 @@ void nearest_of_16(const Codebook& book, std::span<const float> values, Scaled s
 template <class Scaled>
 void nearest_of_256(const Codebook& book, std::span<const float> values, Scaled scaled,
                     uint8_t* __restrict codes) {
-  for (size_t i = 0; i < values.size(); ++i) codes[i] = book.nearest(scaled(values[i]));
+  // Scaling vectorizes and looking up does not, so they take turns. This table is in order already.
+  std::array<float, 256> unit;
+  for (size_t first = 0; first < values.size(); first += unit.size()) {
+    const size_t count = std::min(unit.size(), values.size() - first);
+    for (size_t i = 0; i < count; ++i) unit[i] = scaled(values[first + i]);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < count; ++i) codes[first + i] = book.nearest(unit[i]);
+  }
 }
 
 template <class Scaled>

@@ -5,6 +5,15 @@
 
 #include "encode/method.h"
 
+// Rounding a minifloat takes selects that baseline x86 lacks, so the loader picks an AVX2 copy
+// where it can. That copy has no fused multiply-add, and gives the same bits.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
+    !defined(__SANITIZE_THREAD__)
+#define PACKMUL_ALSO_FOR_AVX2 [[gnu::target_clones("avx2", "default")]]
+#else
+#define PACKMUL_ALSO_FOR_AVX2
+#endif
+
 namespace packmul::detail {
 
 /// The lowest and highest integers that codes may stand for.
@@ -42,8 +51,8 @@ void round_to_integers(const Format& format, IntegerRange range, const Group& gr
 /// The code of the table entry nearest to `scaled(value)`, for each value, ties to even.
 /// The table is a minifloat's or a signed integer's, whose lowest entry is then left unused.
 template <class Scaled>
-void round_to_elements(const Format& format, const Group& group, Scaled scaled,
-                       uint8_t* __restrict codes) {
+PACKMUL_ALSO_FOR_AVX2 void round_to_elements(const Format& format, const Group& group,
+                                             Scaled scaled, uint8_t* __restrict codes) {
   if (format.element == Element::kSigned) {
     const float steps = 1 / format.table[1];
     round_to_integers(

@@ -89,8 +89,18 @@ Group measure(std::span<const float> values) {
   Four lows = Four{} + kInfinity;
   Four highs = -lows;
   Four poisons{};
-  const auto vectors = std::ssize(values) / 4;
-  for (int64_t i = 0; i < vectors; ++i) fold(load<Four>(values.data(), i), lows, highs, poisons);
+  // Two sets, so that a long group is not one chain of dependent steps.
+  Four other_lows = lows;
+  Four other_highs = highs;
+  Four other_poisons{};
+  const auto vectors = std::ssize(values) / 8 * 2;
+  for (int64_t i = 0; i < vectors; i += 2) {
+    fold(load<Four>(values.data(), i), lows, highs, poisons);
+    fold(load<Four>(values.data(), i + 1), other_lows, other_highs, other_poisons);
+  }
+  lows = other_lows < lows ? other_lows : lows;
+  highs = other_highs > highs ? other_highs : highs;
+  poisons += other_poisons;
 
   const auto least = [](Four v) { return std::min(std::min(v[0], v[1]), std::min(v[2], v[3])); };
   float low = least(lows);

@@ -18,9 +18,10 @@ enum class ScaleRule : uint8_t { kFloor, kCeil, kEven, kRceil, kRound };
 struct Codebook {
   explicit Codebook(const Format& format);
 
+  /// The position in ascending order of the entry nearest to `value`.
   uint8_t nearest(float value) const {
     const int rank = ranks[bits_of(value) >> 16];
-    return codes[rank + (midpoints[rank] < value ? 1 : 0)];
+    return static_cast<uint8_t>(rank + (midpoints[rank] < value ? 1 : 0));
   }
 
   int size;

@@ -65,17 +65,32 @@ std::vector<cpu::Segment> local_groups(std::string_view op, const ArrayView& gro
   return segments;
 }
 
-// One scale for each sum.
+// One scale for each sum, along the last axis.
 detail::Encoding operand_encoding(std::string_view option, const ArrayView& operand,
-                                  const std::string& name, int summed_axis) {
+                                  const std::string& name) {
   const Format& format = find_format(name);
   if (format.family != Family::kInteger && format.family != Family::kFp8) {
     fail("gmm", option, " must be int2 to int8, fp8_e4m3 or fp8_e5m2, not ", format.name);
   }
-  return detail::make_encoding("gmm", operand, name,
-                               {.group_size = kWholeRow,
-                                .axis = summed_axis,
-                                .method = format.family == Family::kInteger ? "aqt" : "absmax"});
+  detail::Encoding encoding =
+      detail::make_encoding("gmm", operand, name,
+                            {.group_size = kWholeRow,
+
+                             .method = format.family == Family::kInteger ? "aqt" : "absmax"});
+  encoding.allows_nan = true;  // as in a float product, it reaches the sums that it is part of
+  return encoding;
+}
+
+Array transposed_matrices(const ArrayView& stack) {
+  const int64_t rows = stack.shape[1];
+  const int64_t columns = stack.shape[2];
+  Array turned(DType::kFloat32, {stack.shape[0], columns, rows});
+  for (int64_t first = 0; first < turned.size(); first += rows * columns) {
+    const void* matrix = static_cast<const std::byte*>(stack.data) + first * size_of(stack.dtype);
+    cpu::transpose(cpu::active_kernels(), {matrix, stack.dtype, rows, columns},
+                   turned.data<float>() + first, rows);
+  }
+  return turned;
 }
 
 // A checked call of gmm, with `lhs` rounded if that was asked for.
@@ -93,9 +108,7 @@ class Gmm {
     check_result("gmm", out, options.existing_out, {lhs_.rows, out_.columns});
     segments_ = local_groups("gmm", group_sizes, lhs_.rows, options.group_offset, rhs_shape[0]);
     if (!options.lhs_format.empty()) {
-      detail::Encoding encoding = operand_encoding("lhs_format", lhs, options.lhs_format, 1);
-      encoding.allows_nan = true;
-      rounded_lhs_ = detail::encode(encoding, lhs);
+      rounded_lhs_ = detail::encode(operand_encoding("lhs_format", lhs, options.lhs_format), lhs);
     }
   }
 
@@ -107,7 +120,7 @@ class Gmm {
     fill_other_rows();
   }
 
-  void run(const QuantizedTensor& rhs) {
+  void run(const QuantizedTensor& rhs, int summed) {
     if (rhs.axis() == 0) {
       run(cpu::DenseOperand{
           [&](int64_t matrix, int64_t row, int64_t column, int64_t count, float* to) {
@@ -117,13 +130,13 @@ class Gmm {
       return;
     }
     // Integer codes times integer levels round nothing further, whatever the precision.
-    const cpu::KernelPlan integer = detail::plan_for(rhs, summed_axis(), Precision::kFast);
+    const cpu::KernelPlan integer = detail::plan_for(rhs, summed, Precision::kFast);
     if (rounded_lhs_ && is_integer(*rounded_lhs_->spec.format) && is_integer(rhs.format()) &&
         integer.precision == Precision::kFast) {
       cpu::multiply(integer, cpu::Activations::from_codes(*rounded_lhs_, integer.span),
                     rhs.packed(), segments_, out_);
     } else {
-      const cpu::KernelPlan plan = detail::plan_for(rhs, summed_axis(), options_.precision);
+      const cpu::KernelPlan plan = detail::plan_for(rhs, summed, options_.precision);
       cpu::multiply(plan, cpu::prepare(plan, float_lhs()), rhs.packed(), segments_, out_);
     }
     fill_other_rows();
@@ -179,9 +192,11 @@ void gmm(const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_size
                                 {rhs.data, rhs.dtype, rhs.shape[1], rhs.shape[2]},
                                 options.transpose_rhs));
   } else {
-    const auto encoding =
-        operand_encoding("rhs_format", rhs, options.rhs_format, call.summed_axis());
-    call.run(detail::pack(detail::encode(encoding, rhs)));
+    // Rounding along the last axis is several times quicker, even with the copy.
+    const Array turned = options.transpose_rhs ? Array() : transposed_matrices(rhs);
+    const ArrayView by_output = options.transpose_rhs ? rhs : turned.view();
+    const auto encoding = operand_encoding("rhs_format", by_output, options.rhs_format);
+    call.run(detail::pack(detail::encode(encoding, by_output)), 2);
   }
 }
 
@@ -190,7 +205,7 @@ void gmm(const ArrayView& lhs, const QuantizedTensor& rhs, const ArrayView& grou
   if (!options.rhs_format.empty() && &find_format(options.rhs_format) != &rhs.format()) {
     fail("gmm", "rhs_format is ", options.rhs_format, ", but rhs is already ", rhs.format().name);
   }
-  Gmm(lhs, rhs.shape(), group_sizes, out, options).run(rhs);
+  Gmm(lhs, rhs.shape(), group_sizes, out, options).run(rhs, options.transpose_rhs ? 2 : 1);
 }
 
 void tgmm(const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_sizes,
