@@ -10,7 +10,7 @@ from pathlib import Path
 
 import grouped
 import harness
-import kernels
+import matches
 import models
 import packmul
 import quantizing
@@ -18,11 +18,11 @@ import quantizing
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
 SUITES: dict[str, Callable[[], str]] = {
-    "layers": kernels.against_peers,
-    "shapes": kernels.other_shapes,
-    "formats": kernels.every_format,
-    "rows": lambda: kernels.by_rows(PAGE.with_name("speed.svg")),
-    "overheads": kernels.overheads,
+    "layers": matches.against_peers,
+    "shapes": matches.other_shapes,
+    "formats": matches.every_format,
+    "rows": lambda: matches.by_rows(PAGE.with_name("speed.svg")),
+    "overheads": matches.overheads,
     "generate": models.generate,
     "perplexity": models.perplexity,
     "quantize": quantizing.against_peers,
