@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import packmul
-from harness import THREADS, Step, race
+from harness import THREADS, Step, bfloat16_is_quick, race
 from report import milliseconds, ratio, table, versions
 
 OUTPUTS, INPUTS = 768, 2048
@@ -61,8 +61,8 @@ def _grouped(tool: str) -> list[Step]:
         product, x, few, _uneven(4096, 8), lhs_format="int8", rhs_format="int8"
     )
     steps = [serving(rows) for rows in SERVING_ROWS]
-    if tool == "bfloat16" and not torch.backends.cpu.get_cpu_capability().startswith("AVX512"):
-        return steps[:2]  # without bfloat16 instructions, larger products take many seconds each
+    if tool == "bfloat16" and not bfloat16_is_quick():
+        return steps[:2]
     steps.append(_with_gradients(forward, x, few))
     if tool == "packmul":
         one = packmul.quantize(w[0].half(), "affine4")

@@ -41,6 +41,13 @@ def cpu_name() -> str:
     return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
+def bfloat16_is_quick() -> bool:
+    """On AVX2, PyTorch's large bfloat16 products are far slower than float32 and take minutes."""
+    import torch
+
+    return torch.backends.cpu.get_cpu_capability() != "AVX2"
+
+
 def race(
     builders: Mapping[str, Callable[[], list[Step]]], rounds: int = 9
 ) -> dict[str, list[Timing]]:

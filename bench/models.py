@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import packmul
-from harness import THREADS, Step, race
+from harness import THREADS, Step, bfloat16_is_quick, race
 from report import ratio, table, versions
 
 LLAMA_1B: dict[str, Any] = {
@@ -77,11 +77,9 @@ def _contender(name: str, folder: str) -> list[Step]:
 
     tokens = 2 if name == "bitsandbytes" else 16
     steps = [Step(functools.partial(generate, 1, tokens), tokens, facts)]
-    return (
-        steps
-        if name == "bitsandbytes"
-        else [*steps, Step(functools.partial(generate, 512, 1), 512)]
-    )
+    if name != "bitsandbytes" and (name != "bfloat16" or bfloat16_is_quick()):
+        steps.append(Step(functools.partial(generate, 512, 1), 512))
+    return steps
 
 
 def generate() -> str:
@@ -97,7 +95,7 @@ def generate() -> str:
         for name, each in times.items()
     ]
     ours = times["affine4"]
-    prompt = min(times[name][1].seconds for name in ("bfloat16", "float32"))
+    prompt = min(t.seconds for name in ("bfloat16", "float32") for t in times[name][1:])
     gains = (
         ratio(times["bfloat16"][0].seconds / ours[0].seconds, 3),
         ratio(prompt / ours[1].seconds, 1.8),
