@@ -1,5 +1,7 @@
 # Each target sets up what it needs, in .venv/ and build/.
 
+# Naming a shell makes every version of make look for commands on the PATH set below.
+SHELL := bash
 PYTHON ?= python3
 VENV := .venv
 BUILD := build/dev
