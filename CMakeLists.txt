@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(packmul VERSION 0.1.0 LANGUAGES CXX)
 
-option(PACKMUL_PYTHON "Build the Python extension" ${SKBUILD})
+option(PACKMUL_PYTHON "Build the Python extension, as pip does" OFF)
 option(PACKMUL_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(PACKMUL_EMULATE_AVX512 "For testing: run only the AVX-512 kernels, through SIMDe" OFF)
 option(PACKMUL_WERROR "Treat warnings as errors" OFF)
