@@ -42,7 +42,7 @@ def cpu_name() -> str:
 
 
 def bfloat16_is_quick() -> bool:
-    """On AVX2, PyTorch's large bfloat16 products are far slower than float32 and take minutes."""
+    """AVX2 has no bfloat16 instructions, so there large products are timed in float32 only."""
     import torch
 
     return torch.backends.cpu.get_cpu_capability() != "AVX2"
