@@ -114,7 +114,7 @@ def every_format() -> str:
 def by_rows(picture: Path) -> str:
     import matplotlib.pyplot as plt
 
-    counts = (1, 2, 3, 4, 5, 6, 8, 12, 13, 16, 24, 32, 64, 128, 512)
+    counts = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 28, 29, 64, 128, 512)
     ours = [f"packmul:{name}" for name in ("affine4/fast", "nf4/fast", "affine4/exact")]
     names = [*ours, "ggml:q4_0", "ggml:iq4_nl", "ort:int8", "torch:float32"]
     times = _race(names, (4096, 4096), counts, rounds=3)

@@ -13,6 +13,7 @@ Array: TypeAlias = Any  # a NumPy array or a torch tensor, which can't be named 
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT_NAMES = ("float32", "float16", "bfloat16")
+_FLOAT32 = np.dtype(np.float32)
 _USABLE = frozenset(
     np.dtype(name) for name in ("f4", "f2", "f8", "u1", "i1", "u4", "i4", "i8", BFLOAT16)
 )
@@ -49,6 +50,8 @@ def as_integers(array: object, what: str) -> NDArray[Any]:
 
 
 def to_core(array: object, what: str) -> NDArray[Any]:
+    if type(array) is np.ndarray and array.dtype is _FLOAT32 and array.flags.c_contiguous:
+        return array  # the usual case, in a fraction of the time
     values = as_numpy(array, what)
     if values.dtype not in _USABLE:
         raise TypeError(f"{what} can't be an array of {values.dtype}")

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -28,6 +29,11 @@ struct SpanScales {
 inline constexpr int kSpanChoices = 3;
 constexpr int span_index(int span) { return span / 32; }
 
+/// Spans are powers of two, and a division here would show in the time of one row.
+constexpr int64_t whole_spans(int64_t inputs, int span) {
+  return inputs >> std::countr_zero(static_cast<unsigned>(span));
+}
+
 /// A row of `fast` activations is, span by span, this header and then the span's int8 values.
 struct SpanHeader {
   float scale;
@@ -35,7 +41,7 @@ struct SpanHeader {
 };
 
 constexpr int64_t rounded_bytes(int64_t inputs, int span) {
-  return inputs / span * (span + int64_t{sizeof(SpanHeader)});
+  return whole_spans(inputs, span) * (span + int64_t{sizeof(SpanHeader)});
 }
 
 /// A format's table, in the forms that decoders look it up in.
@@ -82,6 +88,8 @@ struct FastKernels {
   std::array<Multiply*, kSpanChoices> packed{};
   std::array<Multiply*, kSpanChoices> tile{};
   Expand* expand = nullptr;  ///< To a line of levels for each quad. Null if there are no levels.
+  /// Up to this many rows, multiplying packed codes beats expanding them.
+  int most_packed_rows = 0;
   /// What the dot product subtracts from every level, to make it a signed byte.
   int level_bias = 0;
 };
@@ -132,8 +140,7 @@ struct alignas(kCacheLine) Boundary {
 
 struct Kernels {
   std::string_view isa;
-  /// Up to this many rows, multiplying packed codes beats expanding them.
-  int most_packed_fast_rows;
+  /// Like `FastKernels::most_packed_rows`.
   int most_packed_exact_rows;
   ByDecoder<ExactKernels> exact;
   ByDecoder<FastKernels> fast;

@@ -12,52 +12,42 @@ class PackedProduct {
   PackedProduct(const KernelPlan& plan, const Activations& x, const Packed& weight)
       : plan_(plan), x_(x), geometry_(weight.geometry()), reader_(weight, plan) {}
 
-  // A few rows wait on memory, so each panel is read straight through.
   void packed(const Task& task, Scratch& scratch) const {
     Multiply* kernel = plan_.precision == Precision::kFast
                            ? plan_.fast->packed[span_index(plan_.span)]
                            : plan_.exact->packed;
-    for (int64_t tile = 0; tile < task.tiles; ++tile) {
-      for (int64_t input = 0; input < geometry_.columns; input += kFastChunk) {
-        x_.find_patches(task.segment.first_row, task.segment.rows, input, scratch.patches);
-        apply(kernel, reader_.read(panel(task, tile), input, kFastChunk, scratch),
-              geometry_.spec.format->bits, {task, tile, input}, scratch);
-      }
-    }
+    for_each_chunk(task, kFastChunk, scratch, [&](const Place& at) {
+      apply(kernel, reader_.read(panel(task, at.tile), at.input, kFastChunk, scratch),
+            geometry_.spec.format->bits, at, scratch);
+    });
   }
 
-  // Many rows keep one chunk of activations in cache while all the task's panels pass over it.
   void fast_tiles(const Task& task, Scratch& scratch) const {
     Multiply* kernel = plan_.fast->tile[span_index(plan_.span)];
     auto* levels = reinterpret_cast<std::byte*>(scratch.tile.data());
     auto* after = reinterpret_cast<std::byte*>(scratch.second_tile.data());
     const auto zero = static_cast<uint8_t>(plan_.decoding->levels.zero - plan_.fast->level_bias);
-    for (int64_t input = 0; input < geometry_.columns; input += kFastChunk) {
-      x_.find_patches(task.segment.first_row, task.segment.rows, input, scratch.patches);
-      for (int64_t tile = 0; tile < task.tiles; ++tile) {
-        Weights weights = reader_.read(panel(task, tile), input, kFastChunk, scratch);
-        plan_.fast->expand(weights, levels);
-        weights.lines = levels;
-        if (plan_.ragged) {
-          plan_.kernels->split_levels(weights.depth / kBlock, scratch.boundaries.data(), zero,
-                                      levels, after);
-          apply(kernel, weights, 8, {task, tile, input}, scratch);
-          weights.lines = after;
-          ++weights.scales;
-        }
-        apply(kernel, weights, 8, {task, tile, input}, scratch);
+    for_each_chunk(task, kFastChunk, scratch, [&](const Place& at) {
+      Weights weights = reader_.read(panel(task, at.tile), at.input, kFastChunk, scratch);
+      plan_.fast->expand(weights, levels);
+      weights.lines = levels;
+      if (plan_.ragged) {
+        plan_.kernels->split_levels(weights.depth / kBlock, scratch.boundaries.data(), zero, levels,
+                                    after);
+        apply(kernel, weights, 8, at, scratch);
+        weights.lines = after;
+        ++weights.scales;
       }
-    }
+      apply(kernel, weights, 8, at, scratch);
+    });
   }
 
   void float_tiles(const Task& task, Scratch& scratch) const {
-    for (int64_t input = 0; input < geometry_.columns; input += kFloatChunk) {
-      for (int64_t tile = 0; tile < task.tiles; ++tile) {
-        plan_.kernels->multiply_floats(
-            reader_.decode(panel(task, tile), input, kFloatChunk, scratch), rows(task, input),
-            task.sums(scratch, tile));
-      }
-    }
+    for_each_chunk(task, kFloatChunk, scratch, [&](const Place& at) {
+      plan_.kernels->multiply_floats(
+          reader_.decode(panel(task, at.tile), at.input, kFloatChunk, scratch),
+          rows(task, at.input), task.sums(scratch, at.tile));
+    });
   }
 
   // Here the matrix's rows are the inputs, so each decoded panel is turned on its side.
@@ -89,6 +79,21 @@ class PackedProduct {
     int64_t input;
   };
 
+  // A few rows wait on memory, so each panel is read straight through. Many rows would not stay in
+  // cache for that, so all the task's panels pass over one chunk of them before the next.
+  template <class Visit>
+  void for_each_chunk(const Task& task, int64_t chunk, Scratch& scratch, const Visit& visit) const {
+    constexpr int64_t kCachedBytes = 256 << 10;  // half of Zen 3's second level
+    const bool few = task.segment.rows * rows(task, 0).stride <= kCachedBytes;
+    const int64_t together = few ? 1 : task.tiles;
+    for (int64_t first = 0; first < task.tiles; first += together) {
+      for (int64_t input = 0; input < geometry_.columns; input += chunk) {
+        x_.find_patches(task.segment.first_row, task.segment.rows, input, scratch.patches);
+        for (int64_t tile = first; tile < first + together; ++tile) visit({task, tile, input});
+      }
+    }
+  }
+
   // One chunk of one panel, whose lines hold `bits` for each weight: all rows, then the patches.
   void apply(Multiply* kernel, const Weights& weights, int bits, const Place& at,
              Scratch& scratch) const {
@@ -98,7 +103,7 @@ class PackedProduct {
       const int64_t skipped = patch.input - at.input;
       Weights part = weights;
       part.lines += skipped / kBlock * bits * kLineBytes;
-      part.scales += skipped / kPatch * spans_per_patch_;
+      part.scales += whole_spans(skipped, weights.span);
       part.depth = std::min<int64_t>(kPatch, weights.depth - skipped);
       kernel(part, x_.leftovers(patch), sums + (patch.first_row - at.task.segment.first_row));
     }
@@ -116,7 +121,6 @@ class PackedProduct {
   const Activations& x_;
   const Geometry& geometry_;
   PanelReader reader_;
-  int spans_per_patch_ = kPatch / plan_.span;
 };
 
 }  // namespace

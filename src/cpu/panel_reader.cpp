@@ -30,7 +30,7 @@ PanelReader::PanelReader(const Packed& packed, const KernelPlan& plan)
 
 Weights PanelReader::read(Panel panel, int64_t column, int64_t most, Scratch& scratch) const {
   const int64_t depth = std::min(most, geometry_.blocks * kBlock - column);
-  const int64_t spans = depth / plan_.span + (plan_.ragged ? 1 : 0);
+  const int64_t spans = whole_spans(depth, plan_.span) + (plan_.ragged ? 1 : 0);
   const ScaleSource source = geometry_.interleaved_scales && !plan_.ragged
                                  ? stored_scales(panel, column)
                                  : sample_scales(panel, column, spans, scratch);

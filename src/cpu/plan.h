@@ -45,8 +45,8 @@ struct KernelPlan {
   std::string_view note;
 
   bool multiplies_packed(int64_t rows) const {
-    const int most = precision == Precision::kFast ? kernels->most_packed_fast_rows
-                                                   : kernels->most_packed_exact_rows;
+    const int most =
+        precision == Precision::kFast ? fast->most_packed_rows : kernels->most_packed_exact_rows;
     return direction == Direction::kAlongGroups && !ragged && rows <= most;
   }
 };

@@ -1,5 +1,7 @@
 """Linear and embedding layers over packed weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -62,8 +64,10 @@ class Linear(_PackedLayer, torch.nn.Linear):  # type: ignore[misc]
         self._replaced = (_shell(torch.nn.Linear, self.in_features, self.out_features),)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        return ops.linear(input, weight, weight.spec, self.bias, self._precision())
+        # As attributes, parameters take microseconds to find.
+        weight: Any = self._parameters["weight"]
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        return ops.linear(input, weight, weight.spec, bias, self._precision())
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._describe()}"

@@ -39,7 +39,8 @@ def embedding(ids: Tensor, storage: Tensor, spec: str, dtype: str | None) -> Ten
 
 
 def _linear_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
-    return x.new_empty((*x.shape[:-1], parse_spec(spec).shape[0]))
+    # Slicing a torch.Size, or passing a tuple, would each take a microsecond more.
+    return x.new_empty(*tuple(x.shape)[:-1], parse_spec(spec).shape[0])
 
 
 def _linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str) -> Tensor:

@@ -17,7 +17,7 @@ struct Avx2 : Vectors<32>, ChainedDots<Avx2> {
   static constexpr int kFastRows = 4;
   // Measured on Zen 3, 4096 x 4096 from memory.
   static constexpr int kMostPackedExactRows = 1;
-  static constexpr int kMostPackedFastRows = 12;
+  static constexpr int kMostPackedFastRows = 28;
 
   PACKMUL_INLINE static __m128i load_128(const void* from) { return load_vector<__m128i>(from); }
 

@@ -12,7 +12,7 @@ struct Avx512Base : Vectors<64> {
   static constexpr int kFloatRows = 12;
   static constexpr int kFastRows = 8;
   static constexpr int kMostPackedExactRows = 1;
-  static constexpr int kMostPackedFastRows = 16;
+  static constexpr int kMostPackedFastRows = 32;
 
   PACKMUL_INLINE static F32 fma(F32 a, F32 b, F32 c) {
     return F32(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));

@@ -24,7 +24,7 @@ struct Neon : Vectors<16> {
   static constexpr int kFloatRows = 6;
   static constexpr int kFastRows = 4;
   static constexpr int kMostPackedExactRows = 1;
-  static constexpr int kMostPackedFastRows = 8;
+  static constexpr int kMostPackedFastRows = 16;
 
   PACKMUL_INLINE static F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 

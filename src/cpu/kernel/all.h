@@ -39,6 +39,8 @@ constexpr FastKernels fast_kernels() {
     if constexpr (Isa::kMostPackedFastRows > 0) kernels.packed = for_each_span<Isa, Decoder>();
     kernels.tile = for_each_span<Isa, LevelTile<Isa, Isa::widest_top_like(Decoder::kTop)>>();
     kernels.expand = expand_levels<Isa, Decoder>;
+    // Codes in several planes take longer to unpack, so it pays sooner to do that only once.
+    kernels.most_packed_rows = Isa::kMostPackedFastRows / Decoder::kPlanes;
     kernels.level_bias = Isa::level_bias(Decoder::kTop);
   }
   return kernels;
@@ -63,7 +65,6 @@ template <class Isa>
 constexpr Kernels make_kernels() {
   return {
       .isa = Isa::kName,
-      .most_packed_fast_rows = Isa::kMostPackedFastRows,
       .most_packed_exact_rows = Isa::kMostPackedExactRows,
       .exact = make_exact_kernels<Isa>(),
       .fast = make_fast_kernels<Isa>(),

@@ -18,10 +18,14 @@ struct Codes {
   using F32 = typename Isa::F32;
   using U8 = typename Isa::U8;
   static constexpr int kBlockBytes = Bits * kLineBytes;
+  static constexpr int kPlanes = std::popcount(unsigned{Bits});
 
+  /// Fetches a quad's share of the lines ahead. Evenly spaced, more of them arrive in time.
+  template <int Quad>
   PACKMUL_INLINE static void prefetch(const std::byte* block) {
-    PACKMUL_UNROLLED for (int line = 0; line < Bits; ++line) {
-      __builtin_prefetch(block + kPrefetchBytes + line * kLineBytes);
+    constexpr int kLine = Quad * Bits / kQuadsPerBlock;
+    if constexpr ((Quad + 1) * Bits / kQuadsPerBlock > kLine) {
+      __builtin_prefetch(block + kPrefetchBytes + kLine * kLineBytes);
     }
   }
 
@@ -168,6 +172,7 @@ struct LevelTile {
 
   explicit LevelTile(const Tables&) {}
 
+  template <int Quad>
   static void prefetch(const std::byte*) {}
 
   template <int Quad>

@@ -14,8 +14,8 @@ PACKMUL_INLINE void for_each_weight(const Weights& weights, const Use& use) {
   const SpanScales* all_scales = weights.scales;
   const std::byte* block = weights.lines;
   for (int64_t first = 0, depth = weights.depth; first < depth; first += kBlock) {
-    Decoder::prefetch(block);
     unroll<kQuadsPerBlock>([&](auto quad) PACKMUL_INLINE_LAMBDA {
+      Decoder::template prefetch<quad>(block);
       const SpanScales& scales = all_scales[(first + quad / 4 * 16) >> span_bits];
       PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
         const F32 scale = load_vector<F32>(&scales.scale, part);
@@ -53,8 +53,8 @@ void expand_floats(const Weights& weights, std::byte* tile) {
 }
 
 template <class Isa, int Count>
-void multiply_float_rows(const Weights& weights, const std::byte* x, int64_t stride,
-                         FloatLine* lines) {
+[[gnu::noinline]] void multiply_float_rows(const Weights& weights, const std::byte* x,
+                                           int64_t stride, FloatLine* lines) {
   using F32 = typename Isa::F32;
   Sums<Isa, Count> sums(lines);
   const std::byte* tile = weights.lines;
@@ -77,7 +77,7 @@ void multiply_float_rows(const Weights& weights, const std::byte* x, int64_t str
 
 template <class Isa>
 void multiply_floats(const Weights& weights, Rows x, FloatLine* lines) {
-  for_each_row_tile<Isa::kFloatRows>(x.count, [&](auto count, int64_t first) {
+  for_each_row_tile<Isa::kFloatRows, Isa::kFloatRows>(x.count, [&](auto count, int64_t first) {
     multiply_float_rows<Isa, count>(weights, x.data + first * x.stride, x.stride, lines + first);
   });
 }

@@ -38,7 +38,7 @@ PACKMUL_INLINE void add_span(const Decoder& decoder, const std::byte* block,
   unroll<Span / kQuad>([&](auto step) PACKMUL_INLINE_LAMBDA {
     constexpr int kPosition = FirstQuad + step;
     const std::byte* own_block = block + kPosition / kQuadsPerBlock * Decoder::kBlockBytes;
-    if constexpr (kPosition % kQuadsPerBlock == 0) Decoder::prefetch(own_block);
+    Decoder::template prefetch<kPosition % kQuadsPerBlock>(own_block);
     typename Dot::Operand levels[Isa::kParts];
     PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
       levels[part] = Dot::operand(
@@ -64,8 +64,8 @@ PACKMUL_INLINE void add_span(const Decoder& decoder, const std::byte* block,
 }
 
 template <class Isa, class Decoder, int Span, int Count>
-void multiply_fast_rows(const Weights& weights, const std::byte* x, int64_t stride,
-                        FloatLine* lines) {
+[[gnu::noinline]] void multiply_fast_rows(const Weights& weights, const std::byte* x,
+                                          int64_t stride, FloatLine* lines) {
   constexpr int kStep = std::max(Span, kBlock);
   const Decoder decoder(*weights.tables);
   const std::byte* block = weights.lines;
@@ -83,10 +83,12 @@ void multiply_fast_rows(const Weights& weights, const std::byte* x, int64_t stri
 
 template <class Isa, class Decoder, int Span>
 void multiply_fast(const Weights& weights, Rows x, FloatLine* lines) {
-  for_each_row_tile<Isa::kFastRows>(x.count, [&](auto count, int64_t first) {
-    multiply_fast_rows<Isa, Decoder, Span, count>(weights, x.data + first * x.stride, x.stride,
-                                                  lines + first);
-  });
+  // Each height is built for every decoder and span, so there are few of them.
+  for_each_row_tile<Isa::kFastRows, std::min(Isa::kFastRows, 4)>(
+      x.count, [&](auto count, int64_t first) {
+        multiply_fast_rows<Isa, Decoder, Span, count>(weights, x.data + first * x.stride, x.stride,
+                                                      lines + first);
+      });
 }
 
 template <class Isa, class Decoder>
@@ -94,8 +96,8 @@ void expand_levels(const Weights& weights, std::byte* tile) {
   const Decoder decoder(*weights.tables);
   const std::byte* block = weights.lines;
   for (int64_t blocks = weights.depth / kBlock; blocks > 0; --blocks) {
-    Decoder::prefetch(block);
     unroll<kQuadsPerBlock>([&](auto quad) PACKMUL_INLINE_LAMBDA {
+      Decoder::template prefetch<quad>(block);
       PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
         store_vector(tile, part, decoder.template levels<quad>(block + part * Isa::kBytes));
       }

@@ -56,12 +56,22 @@ PACKMUL_INLINE typename Isa::F32 splat(float value) {
   return value - typename Isa::F32{};  // unlike adding zero, this changes no value, so it is free
 }
 
-/// Calls `tile(Constant<rows>{}, first)` until all rows are covered: `Most` at a time, and then the
-/// rest in powers of two.
-template <int Most, class Tile>
-PACKMUL_INLINE void for_each_row_tile(int64_t rows, const Tile& tile, int64_t first = 0) {
-  for (; first + Most <= rows; first += Most) tile(Constant<Most>{}, first);
-  if constexpr (Most > 1) for_each_row_tile<std::bit_floor(Most - 1U)>(rows, tile, first);
+/// Calls `tile(Constant<rows>{}, first)` until all rows are covered. A tile has `Most` rows, or up
+/// to `Any`. The last two share their rows evenly, since a very short one is slow for its size.
+template <int Most, int Any, class Tile>
+PACKMUL_INLINE void for_each_row_tile(int64_t rows, const Tile& tile) {
+  int64_t first = 0;
+  for (; rows - first == Most || rows - first > Most + Any / 2; first += Most) {
+    tile(Constant<Most>{}, first);
+  }
+  while (first < rows) {
+    const int64_t left = rows - first;
+    const int64_t count = left <= Any ? left : std::min<int64_t>((left + 1) / 2, Any);
+    unroll<Any + 1, 1>([&](auto size) PACKMUL_INLINE_LAMBDA {
+      if (count == size) tile(size, first);
+    });
+    first += count;
+  }
 }
 
 /// The running sums of some rows, to be held in registers.
