@@ -11,24 +11,30 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 SPARE_MODEL := openai-community/gpt2
 CXX_FILES := $(shell find include src bindings tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-isas test-full test-peers bench lint format clean
+.PHONY: demo test test-cpu test-cuda-source test-metal-source test-isas test-full test-peers bench lint format clean
 
 demo: $(BUILD)/installed
 	packmul quantize $(DEMO_MODEL) build/demo --overwrite || \
 	  packmul quantize $(SPARE_MODEL) build/demo --overwrite
 	packmul generate build/demo --prompt "Why is the sky blue?"
 
-test: $(BUILD)/with-tests $(VENV)/has-test
-	cmake --build $(BUILD)
+test: test-cpu
+	$(MAKE) -j2 --output-sync test-cuda-source test-metal-source
+
+test-cpu: $(BUILD)/packmul-tests $(VENV)/has-test
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest -q
 
+# The GPU kernels and their launch code, on the CPU emulator.
+test-cuda-source test-metal-source: test-%-source: $(BUILD)/packmul-tests $(VENV)/has-test
+	tests/gpu/run $* $(abspath $(BUILD))/tests/cpp/packmul_tests $(GPU_TESTS)
+
 # The instruction sets that this machine lacks, under emulation. This needs x86 Debian or Ubuntu.
-test-isas: $(BUILD)/with-tests
-	cmake --build $(BUILD)
+test-isas: $(BUILD)/packmul-tests
 	tests/cpp/emulate $(BUILD) affine4 int7 affine8 nf4 mxfp4 mxfp6_e2m3 mxfp8_e4m3 dynamic8
 
-test-full: test test-peers
+test-full: test-cpu test-peers
+	$(MAKE) -j2 --output-sync test-cuda-source test-metal-source GPU_TESTS=--every-format
 	tests/cpp/emulate $(BUILD) '*'
 
 # Against the live tools, with a real model.
@@ -62,7 +68,7 @@ $(VENV)/has-%: requirements/%.txt | $(VENV)/pyvenv.cfg
 	touch $@
 
 # An editable install, whose build folder also serves the C++ tests and clang-tidy.
-$(BUILD)/installed: $(VENV)/has-build pyproject.toml CMakeLists.txt bindings/CMakeLists.txt \
+$(BUILD)/installed: $(VENV)/has-build pyproject.toml CMakeLists.txt bindings/CMakeLists.txt cmake/* \
                     $(filter-out tests/%,$(CXX_FILES))
 	@echo "Building packmul; the first time takes a few minutes."
 	python -m pip install --quiet --no-build-isolation --editable '.[peft]' \
@@ -72,4 +78,8 @@ $(BUILD)/installed: $(VENV)/has-build pyproject.toml CMakeLists.txt bindings/CMa
 $(BUILD)/with-tests: $(BUILD)/installed
 	tests/cpp/install-googletest
 	cmake -S . -B $(BUILD) -DPACKMUL_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON >/dev/null
+	touch $@
+
+$(BUILD)/packmul-tests: $(BUILD)/with-tests $(filter tests/cpp/%,$(CXX_FILES))
+	cmake --build $(BUILD)
 	touch $@

@@ -66,7 +66,7 @@ def race(
             pipes[name], facts[name] = pipe, reply
 
     times: dict[tuple[str, int], list[float]] = defaultdict(list)
-    for step, _ in itertools.product(range(max(map(len, facts.values()))), range(rounds)):
+    for _, step in itertools.product(range(rounds), range(max(map(len, facts.values())))):
         for name in [name for name in pipes if step < len(facts[name])]:
             time.sleep(0.03)  # for the last one's threads to fall asleep
             pipes[name].send(step)

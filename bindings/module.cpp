@@ -7,11 +7,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <array>
-
 #include "arrays.h"
 #include "base/check.h"
+#include "gpu.h"
 #include "layout/spec_record.h"
+#include "names.h"
 #include "packmul/packmul.h"
 #include "spec.h"
 
@@ -33,20 +33,6 @@ template <class Function>
 auto unlocked(const Function& function) {
   const nb::gil_scoped_release release;
   return function();
-}
-
-template <class Enum, size_t N>
-Enum named(std::string_view op, std::string_view what, std::string_view name,
-           const std::array<std::string_view, N>& names) {
-  return static_cast<Enum>(name == names[0] ? 0 : detail::choose(op, what, name, names));
-}
-
-constexpr std::array<std::string_view, 2> kPrecisions{"exact", "fast"};
-constexpr std::array<std::string_view, 2> kProducts{"linear", "matmul"};
-constexpr std::array<std::string_view, 2> kRoles{"weight", "activation"};
-
-Precision precision_named(std::string_view op, std::string_view name) {
-  return named<Precision>(op, "precision", name, kPrecisions);
 }
 
 std::optional<ArrayView> view_of(const std::optional<Input>& array) {
@@ -105,7 +91,7 @@ void bind_quantizing(nb::module_& m) {
       [](const Input& x, const Input& grad, std::string_view format, const QuantizeOptions& options,
          std::string_view role, const Output& out) {
         fake_quantize_backward(view_of(x), view_of(grad), format, view_of(out), options,
-                               named<Role>("fake_quantize", "role", role, kRoles));
+                               role_named(role));
       },
       "x"_a, "grad"_a, "format"_a, "options"_a, "role"_a, "out"_a.noconvert(), Unlocked());
 }
@@ -187,10 +173,8 @@ void bind_operations(nb::module_& m) {
       "plan",
       [](const Spec& spec, const Input& bytes, int64_t rows, std::string_view precision,
          std::string_view op) {
-        const Plan chosen = plan(borrow(spec, bytes), rows, precision_named("plan", precision),
-                                 named<Product>("plan", "op", op, kProducts));
-        return std::tuple(chosen.isa, chosen.kernel,
-                          kPrecisions.at(static_cast<size_t>(chosen.precision)), chosen.note);
+        return fields_of(
+            plan(borrow(spec, bytes), rows, precision_named("plan", precision), product_named(op)));
       },
       "spec"_a, "storage"_a, "rows"_a, "precision"_a, "op"_a);
 }
@@ -262,4 +246,5 @@ NB_MODULE(_core, m) {
   bind_operations(m);
   bind_grouped(m);
   bind_runtime(m);
+  bind_gpu(m);
 }

@@ -17,14 +17,18 @@ struct Spec {
   const detail::Spec& fields() const { return geometry->spec; }
 };
 
+inline void check_storage(const Spec& spec, int64_t bytes, const void* address) {
+  if (bytes != spec.geometry->nbytes ||
+      reinterpret_cast<uintptr_t>(address) % alignof(float) != 0) {
+    detail::fail("packmul", "a packed weight of shape ", spec.fields().shape, " is ",
+                 spec.geometry->nbytes, " aligned bytes, but its storage has ", bytes);
+  }
+}
+
 /// Valid for as long as `bytes` is.
 inline QuantizedTensor borrow(const Spec& spec, const Input& bytes) {
   const auto* data = static_cast<const std::byte*>(bytes.data());
-  if (std::cmp_not_equal(bytes.nbytes(), spec.geometry->nbytes) ||
-      reinterpret_cast<uintptr_t>(data) % alignof(float) != 0) {
-    detail::fail("packmul", "a packed weight of shape ", spec.fields().shape, " is ",
-                 spec.geometry->nbytes, " aligned bytes, but its storage has ", bytes.nbytes());
-  }
+  check_storage(spec, static_cast<int64_t>(bytes.nbytes()), data);
   const std::shared_ptr<const std::byte> unowned(std::shared_ptr<void>(), data);
   return QuantizedTensor(std::make_shared<const detail::Packed>(spec.geometry, unowned));
 }

@@ -16,4 +16,10 @@ class TypeError : public Error {
   using Error::Error;
 };
 
+/// A GPU, its driver or its compiler failed, or a kernel disagreed with the CPU.
+class DeviceError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 }  // namespace packmul

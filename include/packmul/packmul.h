@@ -2,6 +2,7 @@
 #pragma once
 
 #include "packmul/array.h"
+#include "packmul/cuda.h"
 #include "packmul/error.h"
 #include "packmul/format.h"
 #include "packmul/grouped.h"

@@ -24,6 +24,11 @@ def is_torch(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def is_on_gpu(array: Any) -> bool:
+    """Or anywhere else but the CPU."""
+    return is_torch(array) and not array.is_cpu
+
+
 def as_numpy(array: object, what: str) -> NDArray[Any]:
     """A NumPy view of any array on the CPU. `what` names it in errors."""
     if isinstance(array, np.ndarray):

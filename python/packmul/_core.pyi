@@ -1,6 +1,6 @@
 """The C++ library. Arrays are contiguous: NumPy's, with bfloat16 as uint16, or DLPack capsules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, final
 
 from numpy.typing import NDArray
@@ -52,6 +52,28 @@ class Options:
         tensor_scale: float | None,
     ) -> None: ...
 
+@final
+class Gpu:
+    """The functions of the same names on a device. An array is its address, type name and shape."""
+
+    def __init__(self, host: object, cuda_device: int | None, cuda_stream: int) -> None: ...
+    @staticmethod
+    def describe_quantized(w: _Array, format: str, options: Options) -> tuple[str, int]: ...
+    def quantize(self, w: _Array, format: str, options: Options, storage: _Array) -> None: ...
+    def plan(
+        self, spec: Spec, rows: int, dtype: str, precision: str, op: str
+    ) -> tuple[str, str, str, str]: ...
+    fake_quantize: Callable[..., None]
+    fake_quantize_backward: Callable[..., None]
+    dequantize: Callable[..., None]
+    embedding: Callable[..., None]
+    linear: Callable[..., None]
+    matmul: Callable[..., None]
+    gmm: Callable[..., None]
+    tgmm: Callable[..., None]
+
+def force_gpu_kernel(name: str) -> None: ...
+def compile_cuda(name: str, source: str, capability: int) -> bytes: ...
 def find_format(name: str) -> Format: ...
 def formats() -> list[Format]: ...
 def layouts() -> list[str]: ...

@@ -5,7 +5,16 @@ from typing import Any
 import numpy as np
 
 from packmul import _core
-from packmul._arrays import Array, as_integers, as_numpy, float_name, from_core, is_torch, to_core
+from packmul._arrays import (
+    Array,
+    as_integers,
+    as_numpy,
+    float_name,
+    from_core,
+    is_on_gpu,
+    is_torch,
+    to_core,
+)
 from packmul._options import make_options
 from packmul._tensor import QuantizedTensor, check_quantized
 
@@ -37,6 +46,10 @@ def quantize(
     options = make_options(
         group_size, axis, method, double_quant, scale_rule, rounding, tensor_scale
     )
+    if is_on_gpu(w):
+        from packmul._torch import ops
+
+        return QuantizedTensor(*ops.quantize_on_gpu(w, format, options))
     spec, storage = _core.quantize(to_core(w, "quantize: w"), format, options)
     return QuantizedTensor(spec, from_core(storage, as_torch=is_torch(w)))
 
@@ -44,9 +57,14 @@ def quantize(
 def dequantize(q: QuantizedTensor, dtype: object = None) -> Array:
     """Decode all of `q`, by default to the type that it came from."""
     check_quantized(q, "dequantize")
-    out = np.empty(q.shape, float_name(q.dtype if dtype is None else dtype, "dequantize: dtype"))
+    name = None if dtype is None else float_name(dtype, "dequantize: dtype")
+    if is_torch(q._storage):
+        from packmul._torch import ops
+
+        return ops.dequantize(q._storage, q._spec, name)
+    out = np.empty(q.shape, name or q.dtype)
     _core.dequantize(*q._handle(), to_core(out, "out"))
-    return q._result(out)
+    return out
 
 
 def linear(
@@ -87,6 +105,8 @@ def embedding(ids: Array, q: QuantizedTensor, dtype: object = None) -> Array:
     """`W[ids]`, decoding only those rows, by default to the type that `q` came from."""
     check_quantized(q, "embedding")
     name = None if dtype is None else float_name(dtype, "embedding: dtype")
+    if isinstance(ids, (list, tuple, int)) and is_torch(q._storage):
+        ids = q._result(as_integers(ids, "embedding: ids"))
     if is_torch(ids):
         from packmul._torch import ops
 
@@ -95,7 +115,7 @@ def embedding(ids: Array, q: QuantizedTensor, dtype: object = None) -> Array:
     rows = as_integers(ids, "embedding: ids")
     out = np.empty(rows.shape + q.shape[-1:], name or spec.dtype)
     _core.embedding(to_core(rows, "embedding: ids"), spec, storage, to_core(out, "out"))
-    return q._result(out) if isinstance(ids, (list, tuple, int)) else out
+    return out
 
 
 def fake_quantize(

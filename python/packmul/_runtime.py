@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from packmul import _core
+from packmul._arrays import float_name, is_on_gpu
 from packmul._tensor import QuantizedTensor, check_quantized
 
 
@@ -10,15 +11,30 @@ from packmul._tensor import QuantizedTensor, check_quantized
 class Plan:
     """What a product will run."""
 
-    isa: str
+    isa: str  # or "cuda" or "metal"
     kernel: str
     precision: str  # what it really computes in
     note: str  # why, where that is slower than asked for
 
 
-def plan(q: QuantizedTensor, rows: int = 1, precision: str = "exact", op: str = "linear") -> Plan:
-    """The kernel that `op`, "linear" or "matmul", will use for this many rows of activations."""
+def plan(
+    q: QuantizedTensor,
+    rows: int = 1,
+    precision: str = "exact",
+    op: str = "linear",
+    *,
+    dtype: object = None,
+) -> Plan:
+    """The kernel that `op`, "linear" or "matmul", will use for this many rows of activations.
+
+    On a GPU that depends on their `dtype` too, which by default is that of `q`.
+    """
     check_quantized(q, "plan")
+    name = float_name(q.dtype if dtype is None else dtype, "plan: dtype")
+    if is_on_gpu(q._storage):
+        from packmul._torch import ops
+
+        return Plan(*ops.plan_on_gpu(q._storage, q._spec, rows, name, precision, op))
     return Plan(*_core.plan(*q._handle(), rows, precision, op))
 
 

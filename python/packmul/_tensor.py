@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packmul import _core
-from packmul._arrays import Array, as_numpy, float_name, from_core, is_torch, to_core
+from packmul import _core, _extras
+from packmul._arrays import Array, as_numpy, float_name, from_core, is_on_gpu, is_torch, to_core
 
 parse_spec = functools.lru_cache(maxsize=1024)(_core.Spec)
 
@@ -19,7 +19,7 @@ parse_spec = functools.lru_cache(maxsize=1024)(_core.Spec)
 class QuantizedTensor:
     """An immutable tensor of codes and scales. `quantize` and `from_tensors` make one.
 
-    Its methods return the kind of array, NumPy or PyTorch, that it was made from.
+    Its methods return the kind of array, NumPy or PyTorch, that it was made from, on its device.
     """
 
     __slots__ = ("_spec", "_storage")
@@ -61,30 +61,37 @@ class QuantizedTensor:
         """The bytes really held."""
         return int(self._storage.nbytes)
 
+    @property
+    def device(self) -> Any:
+        """A `torch.device`, or "cpu" if it was made from a NumPy array."""
+        return self._storage.device
+
     def to(self, device: object) -> QuantizedTensor:
-        """This tensor on `device`. The CPU is the only one there is a back end for."""
-        if str(device).partition(":")[0] != "cpu":
-            raise ValueError(f"to: there is no back end for the device '{device}'; use 'cpu'")
-        return self
+        """This tensor on "cpu", "cuda" or "mps". On a GPU it is PyTorch's, and stays so."""
+        if not is_on_gpu(self._storage) and str(device).partition(":")[0] == "cpu":
+            return self
+        devices = _extras.load("packmul._torch.devices", needs="torch", purpose="a GPU")
+        storage = self._storage if is_torch(self._storage) else from_core(self._storage, True)
+        return QuantizedTensor(self._spec, storage.to(devices.check_present(device, "to")))
 
     def codes(self) -> Array:
         """One code per element: int8 for signed integer formats, otherwise uint8."""
-        return self._result(_core.codes(*self._handle()))
+        return self._result(_core.codes(*self.to("cpu")._handle()))
 
     def scales(self) -> Array:
         """What multiplies each group's table entries. Coded scales come decoded, as float32."""
-        return self._result(_core.scales(*self._handle()))
+        return self._result(_core.scales(*self.to("cpu")._handle()))
 
     def offsets(self) -> Array | None:
         """Like `scales`, for the affine formats; None for the others."""
-        offsets = _core.offsets(*self._handle())
+        offsets = _core.offsets(*self.to("cpu")._handle())
         return None if offsets is None else self._result(offsets)
 
     def to_tensors(
         self, layout: str = "packmul", *, swizzled_scales: bool = False
     ) -> dict[str, Array]:
         """Copy the codes and scales, unchanged, into a tool's own names and packing."""
-        tensors = _core.to_tensors(*self._handle(), layout, swizzled_scales)
+        tensors = _core.to_tensors(*self.to("cpu")._handle(), layout, swizzled_scales)
         return {name: self._result(tensor) for name, tensor in tensors.items()}
 
     def __repr__(self) -> str:
@@ -101,7 +108,8 @@ class QuantizedTensor:
         return parse_spec(self._spec), as_numpy(self._storage, "the packed weight")
 
     def _result(self, array: NDArray[Any]) -> Array:
-        return from_core(array, as_torch=is_torch(self._storage))
+        result = from_core(array, as_torch=is_torch(self._storage))
+        return result.to(self.device) if is_on_gpu(self._storage) else result
 
 
 def from_tensors(
@@ -130,11 +138,12 @@ def from_tensors(
         None if dtype is None else float_name(dtype, "from_tensors: dtype"),
         swizzled_scales,
     )
-    return QuantizedTensor(spec, from_core(storage, as_torch=any(map(is_torch, tensors.values()))))
+    q = QuantizedTensor(spec, from_core(storage, as_torch=any(map(is_torch, tensors.values()))))
+    return q.to(next((each.device for each in tensors.values() if is_on_gpu(each)), "cpu"))
 
 
 def _stored(tensor: Array, what: str) -> NDArray[Any]:
-    values = as_numpy(tensor, what)
+    values = as_numpy(tensor.cpu() if is_on_gpu(tensor) else tensor, what)
     return to_core(values.view(np.uint8) if "float8" in values.dtype.name else values, what)
 
 

@@ -71,11 +71,15 @@ void check_shape(std::string_view op, std::string_view what, const Shape& shape,
   if (shape != expected) fail(op, what, " must have shape ", expected, ", not ", shape);
 }
 
+void check_integer(std::string_view op, std::string_view what, DType dtype) {
+  if (dtype != DType::kInt32 && dtype != DType::kInt64) {
+    fail<TypeError>(op, what, " must be int32 or int64, not ", dtype);
+  }
+}
+
 std::vector<int64_t> read_integers(std::string_view op, std::string_view what,
                                    const ArrayView& array) {
-  if (array.dtype != DType::kInt32 && array.dtype != DType::kInt64) {
-    fail<TypeError>(op, what, " must be int32 or int64, not ", array.dtype);
-  }
+  check_integer(op, what, array.dtype);
   std::vector<int64_t> values(element_count(array.shape));
   for (int64_t i = 0; i < std::ssize(values); ++i) {
     values[i] =

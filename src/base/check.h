@@ -42,6 +42,7 @@ inline bool is_float(DType dtype) {
 }
 
 void check_float(std::string_view op, std::string_view what, DType dtype);
+void check_integer(std::string_view op, std::string_view what, DType dtype);
 void check_shape(std::string_view op, std::string_view what, const Shape& shape,
                  const Shape& expected);
 

@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <cmath>
-#include <numeric>
 #include <vector>
 
 #include "base/check.h"
@@ -62,15 +61,6 @@ Decoding make_decoding(const Format& format) {
   return {listed ? Decoder::kLargeTable : kByExponentBits.at(format.exponent_bits - 2), {}, {}, {}};
 }
 
-// The largest power of two, up to 64, that every group starts on a multiple of.
-int group_alignment(const Geometry& geometry) {
-  const int64_t padded = std::gcd(geometry.blocks * kBlock, 64);
-  if (geometry.rows_start_groups && geometry.groups_per_row <= 1) return static_cast<int>(padded);
-  const int64_t within_row = std::gcd(padded, geometry.spec.group_size);
-  return static_cast<int>(geometry.rows_start_groups ? within_row
-                                                     : std::gcd(within_row, geometry.columns));
-}
-
 std::string_view obstacle_to_fast(const KernelPlan& plan, const Spec& spec) {
   if (plan.direction == Direction::kAcrossGroups) {
     return "fast needs groups along the summed axis";
@@ -97,7 +87,7 @@ KernelPlan choose_plan(const Kernels& kernels, const Geometry& geometry, Directi
                        Precision precision) {
   const Spec& spec = geometry.spec;
   const Decoding& decoding = decoding_of(*spec.format);
-  const int alignment = group_alignment(geometry);
+  const int alignment = geometry.group_alignment();
   const bool ragged = alignment < 16;
   const auto within_group = static_cast<unsigned>(std::min<int64_t>(spec.group_size, kBlock));
   KernelPlan plan{.kernels = &kernels,

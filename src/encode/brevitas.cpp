@@ -30,7 +30,7 @@ Grid choose_grid(const Encoding& encoding, const Group& group) {
   const Format& format = encoding.format();
   const float low = std::min(group.low, 0.0F);
   // A short group is padded with zeros, and those count.
-  const bool padded = std::ssize(group.values) < encoding.spec.group_size;
+  const bool padded = group.size() < encoding.spec.group_size;
   const float high = padded ? std::max(group.high, 0.0F) : group.high;
   const float statistic = std::max(format.has_offset() ? high - low : group.amax, kFloor);
   if (format.family == Family::kInteger) return {statistic, statistic / format.largest};
@@ -123,7 +123,7 @@ void brevitas_backward(const Encoding& encoding, const Group& group, Role role, 
   if (shifted) by_step += by_zero * group.low / grid.step;  // the zero point is -low / step
   const auto by_statistic = static_cast<float>(by_step * grid.step / grid.statistic);
   if (format.has_offset()) {
-    if (group.high >= 0 || std::ssize(values) == encoding.spec.group_size) {
+    if (group.high >= 0 || group.size() == encoding.spec.group_size) {
       gradient[first([&](float w) { return w == group.high; })] += by_statistic;
     }
     if (shifted) {

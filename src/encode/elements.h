@@ -5,7 +5,7 @@
 
 #include "encode/method.h"
 
-// Rounding a minifloat takes selects that baseline x86 lacks, so the loader picks an AVX2 copy
+// Rounding takes selects and packs that baseline x86 lacks, so the loader picks an AVX2 copy
 // where it can. That copy has no fused multiply-add, and gives the same bits.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
     !defined(__SANITIZE_THREAD__)
@@ -15,6 +15,16 @@
 #endif
 
 namespace packmul::detail {
+
+/// Any lower, and the reciprocal of NVFP4's smallest scale would overflow.
+inline constexpr float kLowestTensorScale = power_of_two(-118);
+
+/// NVFP4's constants for a tensor whose largest finite magnitude is `peak`.
+inline Constants constants_for_peak(float peak) {
+  if (peak == 0) return {};
+  const float range = std::max(peak, kLowestTensorScale * kNvfp4Range);
+  return {.tensor_scale = range / kNvfp4Range, .tensor_range = range};
+}
 
 /// The lowest and highest integers that codes may stand for.
 struct IntegerRange {
@@ -39,8 +49,9 @@ inline Minifloat minifloat_of(const Format& format) {
 
 /// The code of `rint(scaled(value))`, clamped, for each value.
 template <class Scaled>
-void round_to_integers(const Format& format, IntegerRange range, const Group& group, Scaled scaled,
-                       uint8_t* __restrict codes) {
+PACKMUL_ALSO_FOR_AVX2 void round_to_integers(const Format& format, IntegerRange range,
+                                             const Group& group, Scaled scaled,
+                                             uint8_t* __restrict codes) {
   const int mask = (1 << format.bits) - 1;
   const std::span<const float> values = group.values;
   for (size_t i = 0; i < values.size(); ++i) {

@@ -107,6 +107,10 @@ Group measure(std::span<const float> values) {
   float high = -least(-highs);
   float poison = (poisons[0] + poisons[1]) + (poisons[2] + poisons[3]);
   for (const float value : values.subspan(vectors * 4)) fold(value, low, high, poison);
+  // Zeros compare equal, so which of them won would depend on the order.
+  if (low == 0 &&
+      std::any_of(values.begin(), values.end(), [](float v) { return std::signbit(v); }))
+    low = -0.0F;
   return {values, low, high, std::max(std::abs(low), std::abs(high)) + poison};
 }
 

@@ -1,5 +1,7 @@
 // A method rounds one group of floats into a format. Those named after a tool follow its order of
 // float32 operations exactly, so a division is never a multiplication here, nor the reverse.
+//
+// Their source is also compiled for the GPU, against cuda/kernel/encoding.h instead of this.
 #pragma once
 
 #include <array>
@@ -37,6 +39,8 @@ struct Group {
   float low;
   float high;
   float amax;
+
+  int64_t size() const { return std::ssize(values); }
 };
 
 /// A group's scale and offset as numbers, before they are narrowed to their stored type.
@@ -83,6 +87,10 @@ Encoder encode_nvfp4_mlx;
 Encoder encode_brevitas;
 
 const Codebook& codebook_of(const Format& format);
+
+/// The spec of a codebook format after double quantization, and how its scales are rounded then.
+Spec with_nested_scales(Spec spec);
+Encoding nested_encoding(const Encoding& outer, const ArrayView& scales);
 
 /// Replaces the float32 scales of `parts` by 8-bit ones: bitsandbytes' double quantization.
 void nest_scales(const Encoding& encoding, Parts& parts);

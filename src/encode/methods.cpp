@@ -4,6 +4,7 @@
 #include <mutex>
 #include <vector>
 
+#include "encode/elements.h"
 #include "encode/groups.h"
 
 namespace packmul {
@@ -77,18 +78,11 @@ float largest_finite_magnitude(const ArrayView& w) {
 }
 
 Constants tensor_constants(std::string_view op, const ArrayView& w, std::optional<float> given) {
-  // Any lower, and the reciprocal of the smallest scale would overflow.
-  constexpr float kLowest = power_of_two(-118);
-  if (given) {
-    if (!(*given >= kLowest) || std::isinf(*given * kNvfp4Range)) {
-      fail(op, "tensor_scale must be from ", kLowest, " to 1e35, not ", *given);
-    }
-    return {.tensor_scale = *given, .tensor_range = *given * kNvfp4Range};
+  if (!given) return constants_for_peak(largest_finite_magnitude(w));
+  if (!(*given >= kLowestTensorScale) || std::isinf(*given * kNvfp4Range)) {
+    fail(op, "tensor_scale must be from ", kLowestTensorScale, " to 1e35, not ", *given);
   }
-  const float amax = largest_finite_magnitude(w);
-  if (amax == 0) return {};
-  const float range = std::max(amax, kLowest * kNvfp4Range);
-  return {.tensor_scale = range / kNvfp4Range, .tensor_range = range};
+  return {.tensor_scale = *given, .tensor_range = *given * kNvfp4Range};
 }
 
 }  // namespace

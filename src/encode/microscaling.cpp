@@ -14,6 +14,9 @@ int ceil_exponent(float value) {
   return exponent_of(value) + ((bits_of(value) & kFractionMask) != 0 ? 1 : 0);
 }
 
+// By way of a double, it is the same in every library.
+float logarithm_of(float value) { return static_cast<float>(std::log2(double{value})); }
+
 int scale_exponent(const Format& format, ScaleRule rule, float amax) {
   const int largest = exponent_of(format.largest);
   switch (rule) {
@@ -73,7 +76,7 @@ Scaling encode_mx_ocp(const Encoding& encoding, const Group& group, uint8_t* cod
 Scaling encode_mx_mlx(const Encoding& encoding, const Group& group, uint8_t* codes) {
   const Format& format = encoding.format();
   const float needed = encoding.narrow(group.amax / format.largest);
-  const float logarithm = needed > 0 ? encoding.narrow(std::log2(needed)) : 0;
+  const float logarithm = needed > 0 ? encoding.narrow(logarithm_of(needed)) : 0;
   const int exponent = round_within(logarithm, kLowestExponent, kHighestExponent);
   const float inverse = power_of_two(-exponent);
   round_as_mlx(

@@ -12,73 +12,22 @@
 namespace packmul {
 namespace {
 
-using detail::check_float;
-using detail::check_shape;
-using detail::fail;
+using detail::operand_encoding;
 namespace cpu = detail::cpu;
 
-void check_rank(std::string_view op, std::string_view what, const Shape& shape, size_t rank) {
-  if (shape.size() != rank) fail(op, what, " must have ", rank, " axes, not shape ", shape);
-}
-
-cpu::Matrix matrix_of(std::string_view op, std::string_view what, const ArrayView& array) {
-  check_float(op, what, array.dtype);
-  check_rank(op, what, array.shape, 2);
+cpu::Matrix matrix_of(const ArrayView& array) {
   return {array.data, array.dtype, array.shape[0], array.shape[1]};
-}
-
-void check_result(std::string_view op, const MutableArrayView& out,
-                  const std::optional<ArrayView>& existing, const Shape& shape) {
-  check_float(op, "the result", out.dtype);
-  check_shape(op, "out", out.shape, shape);
-  if (!existing) return;
-  check_shape(op, "existing_out", existing->shape, shape);
-  if (existing->dtype != out.dtype) {
-    fail<TypeError>(op, "existing_out must be ", out.dtype, " like the result, not ",
-                    existing->dtype);
-  }
 }
 
 // One segment for each local group.
 std::vector<cpu::Segment> local_groups(std::string_view op, const ArrayView& group_sizes,
                                        int64_t rows, int64_t offset, int64_t matrices) {
-  if (group_sizes.shape.size() != 1) {
-    fail(op, "group_sizes must have one axis, not shape ", group_sizes.shape);
-  }
-  const std::vector<int64_t> sizes = detail::read_integers(op, "group_sizes", group_sizes);
-  if (offset < 0 || offset > std::ssize(sizes) - matrices) {
-    fail(op, matrices, " local groups from group_offset ", offset, " don't fit in the ",
-         sizes.size(), " of group_sizes");
-  }
+  const std::vector<int64_t> sizes = detail::read_group_sizes(op, group_sizes, rows);
   std::vector<cpu::Segment> segments;
-  int64_t first = 0;
-  for (int64_t group = 0; group < std::ssize(sizes); first += sizes[group++]) {
-    if (sizes[group] < 0) fail(op, "group ", group, " has the negative size ", sizes[group]);
-    if (sizes[group] > rows - first) {
-      fail(op, "group_sizes must sum to at most the ", rows, " rows, but group ", group, " has ",
-           sizes[group], " from row ", first);
-    }
-    if (group >= offset && group < offset + matrices) {
-      segments.push_back({first, sizes[group], group - offset});
-    }
+  for (int64_t group = 0, first = 0; group < offset + matrices; first += sizes[group++]) {
+    if (group >= offset) segments.push_back({first, sizes[group], group - offset});
   }
   return segments;
-}
-
-// One scale for each sum, along the last axis.
-detail::Encoding operand_encoding(std::string_view option, const ArrayView& operand,
-                                  const std::string& name) {
-  const Format& format = find_format(name);
-  if (format.family != Family::kInteger && format.family != Family::kFp8) {
-    fail("gmm", option, " must be int2 to int8, fp8_e4m3 or fp8_e5m2, not ", format.name);
-  }
-  detail::Encoding encoding =
-      detail::make_encoding("gmm", operand, name,
-                            {.group_size = kWholeRow,
-
-                             .method = format.family == Family::kInteger ? "aqt" : "absmax"});
-  encoding.allows_nan = true;  // as in a float product, it reaches the sums that it is part of
-  return encoding;
 }
 
 Array transposed_matrices(const ArrayView& stack) {
@@ -96,23 +45,16 @@ Array transposed_matrices(const ArrayView& stack) {
 // A checked call of gmm, with `lhs` rounded if that was asked for.
 class Gmm {
  public:
-  Gmm(const ArrayView& lhs, const Shape& rhs_shape, const ArrayView& group_sizes,
+  Gmm(const ArrayView& lhs, int64_t matrices, const ArrayView& group_sizes,
       const MutableArrayView& out, const GmmOptions& options)
-      : options_(options), lhs_(matrix_of("gmm", "lhs", lhs)), out_{out.data, out.dtype, 0} {
-    check_rank("gmm", "rhs", rhs_shape, 3);
-    if (rhs_shape[summed_axis()] != lhs_.columns) {
-      fail("gmm", "lhs has shape ", lhs.shape, ", so axis ", summed_axis(), " of rhs must be ",
-           lhs_.columns, ", but rhs has shape ", rhs_shape, "; see transpose_rhs");
-    }
-    out_.columns = rhs_shape[3 - summed_axis()];
-    check_result("gmm", out, options.existing_out, {lhs_.rows, out_.columns});
-    segments_ = local_groups("gmm", group_sizes, lhs_.rows, options.group_offset, rhs_shape[0]);
+      : options_(options),
+        lhs_(matrix_of(lhs)),
+        out_{out.data, out.dtype, out.shape[1]},
+        segments_(local_groups("gmm", group_sizes, lhs_.rows, options.group_offset, matrices)) {
     if (!options.lhs_format.empty()) {
       rounded_lhs_ = detail::encode(operand_encoding("lhs_format", lhs, options.lhs_format), lhs);
     }
   }
-
-  int summed_axis() const { return options_.transpose_rhs ? 2 : 1; }
 
   void run(const cpu::DenseOperand& rhs) {
     const cpu::Activations x = cpu::Activations::floats(kernels_, float_lhs());
@@ -185,8 +127,8 @@ class Gmm {
 
 void gmm(const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_sizes,
          const MutableArrayView& out, const GmmOptions& options) {
-  check_float("gmm", "rhs", rhs.dtype);
-  Gmm call(lhs, rhs.shape, group_sizes, out, options);
+  detail::check_gmm(lhs, rhs, group_sizes, out, options);
+  Gmm call(lhs, rhs.shape[0], group_sizes, out, options);
   if (options.rhs_format.empty()) {
     call.run(cpu::dense_operand(cpu::active_kernels(),
                                 {rhs.data, rhs.dtype, rhs.shape[1], rhs.shape[2]},
@@ -202,24 +144,14 @@ void gmm(const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_size
 
 void gmm(const ArrayView& lhs, const QuantizedTensor& rhs, const ArrayView& group_sizes,
          const MutableArrayView& out, const GmmOptions& options) {
-  if (!options.rhs_format.empty() && &find_format(options.rhs_format) != &rhs.format()) {
-    fail("gmm", "rhs_format is ", options.rhs_format, ", but rhs is already ", rhs.format().name);
-  }
-  Gmm(lhs, rhs.shape(), group_sizes, out, options).run(rhs, options.transpose_rhs ? 2 : 1);
+  detail::check_gmm(lhs, rhs.packed().spec(), group_sizes, out, options);
+  Gmm(lhs, rhs.shape()[0], group_sizes, out, options).run(rhs, detail::summed_axis(options));
 }
 
 void tgmm(const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_sizes,
           const MutableArrayView& out, const TgmmOptions& options) {
-  const cpu::Matrix left = matrix_of("tgmm", "lhs", lhs);
-  const cpu::Matrix right = matrix_of("tgmm", "rhs", rhs);
-  const int64_t k = options.transpose_lhs ? left.columns : left.rows;
-  const int64_t m = options.transpose_lhs ? left.rows : left.columns;
-  if (m != right.rows) {
-    fail("tgmm", "lhs must be [k, m] and rhs [m, n], but they are ", Shape{k, m}, " and ",
-         rhs.shape);
-  }
-  check_rank("tgmm", "out", out.shape, 3);
-  check_result("tgmm", out, options.existing_out, {out.shape[0], k, right.columns});
+  const auto [k, m, n] = detail::check_tgmm(lhs, rhs, group_sizes, out, options);
+  const cpu::Matrix left = matrix_of(lhs);
   const auto groups = local_groups("tgmm", group_sizes, m, options.group_offset, out.shape[0]);
 
   const cpu::Kernels& kernels = cpu::active_kernels();
@@ -227,8 +159,8 @@ void tgmm(const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_siz
   cpu::multiply_within_groups(kernels,
                               options.transpose_lhs ? cpu::Activations::transposed(kernels, left)
                                                     : cpu::Activations::floats(kernels, left),
-                              k, right, groups,
-                              {out.data, out.dtype, right.columns, existing, out.dtype, true});
+                              k, matrix_of(rhs), groups,
+                              {out.data, out.dtype, n, existing, out.dtype, true});
 }
 
 }  // namespace packmul

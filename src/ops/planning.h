@@ -1,13 +1,14 @@
 #pragma once
 
 #include "cpu/plan.h"
+#include "ops/checks.h"
 #include "tensor/packed.h"
 
 namespace packmul::detail {
 
 /// The plan for a product that sums over one of the last two axes of `q`.
 inline cpu::KernelPlan plan_for(const QuantizedTensor& q, int summed_axis, Precision precision) {
-  const bool along = q.axis().value_or(static_cast<int>(q.shape().size()) - 1) == summed_axis;
+  const bool along = sums_along_groups(q.packed().spec(), summed_axis);
   return cpu::choose_plan(cpu::active_kernels(), q.packed().geometry(),
                           along ? cpu::Direction::kAlongGroups : cpu::Direction::kAcrossGroups,
                           precision);

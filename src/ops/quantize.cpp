@@ -1,25 +1,13 @@
 #include "packmul/quantize.h"
 
 #include "encode/groups.h"
+#include "ops/checks.h"
 #include "tensor/packed.h"
 
 namespace packmul {
-namespace {
 
-detail::Encoding fake_encoding(const ArrayView& x, std::string_view format,
-                               const QuantizeOptions& options) {
-  if (options.double_quant) detail::fail("fake_quantize", "double_quant can't be simulated");
-  return detail::make_encoding("fake_quantize", x, format, options);
-}
-
-void check_like(const ArrayView& x, std::string_view what, DType dtype, const Shape& shape) {
-  if (dtype != x.dtype) {
-    detail::fail<TypeError>("fake_quantize", what, " must be ", x.dtype, " like x, not ", dtype);
-  }
-  detail::check_shape("fake_quantize", what, shape, x.shape);
-}
-
-}  // namespace
+using detail::check_like;
+using detail::fake_encoding;
 
 QuantizedTensor quantize(const ArrayView& w, std::string_view format,
                          const QuantizeOptions& options) {

@@ -1,5 +1,6 @@
 #include "tensor/geometry.h"
 
+#include <numeric>
 #include <utility>
 
 #include "format/parts.h"
@@ -50,6 +51,13 @@ Run Geometry::run(Panel panel, int lane, int64_t column) const {
   const int64_t group = (row / inner * groups_per_row + index) * inner + row % inner;
   const int64_t interleaved = panel.first_row * groups_per_row + index * panel.width + lane;
   return {std::min(columns, (index + 1) * size), group, interleaved_scales ? interleaved : group};
+}
+
+int Geometry::group_alignment() const {
+  const int64_t padded = std::gcd(blocks * kBlock, 64);
+  if (rows_start_groups && groups_per_row <= 1) return static_cast<int>(padded);
+  const int64_t within_row = std::gcd(padded, spec.group_size);
+  return static_cast<int>(rows_start_groups ? within_row : std::gcd(within_row, columns));
 }
 
 }  // namespace packmul::detail

@@ -47,6 +47,9 @@ struct Geometry {
   /// The run that holds `column` of a panel's row `lane`.
   Run run(Panel panel, int lane, int64_t column) const;
 
+  /// The largest power of two, up to 64, that every group starts on a multiple of.
+  int group_alignment() const;
+
   Spec spec;
   int64_t matrices = 1;
   int64_t rows = 1;  ///< Of each matrix.

@@ -94,7 +94,7 @@ def test_the_plan_says_what_runs_and_why():
         (lambda q: packmul.embedding([-1], q), ValueError, "id -1"),
         (lambda q: packmul.embedding([1.0], q), TypeError, "integers"),
         (lambda q: packmul.dequantize(q, np.int32), TypeError, "not int32"),
-        (lambda q: q.to("cuda"), ValueError, "no back end"),
+        (lambda q: q.to("tpu"), ValueError, "no back end"),
         (lambda q: packmul.set_num_threads(-1), ValueError, "not -1"),
     ],
 )

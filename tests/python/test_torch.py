@@ -116,7 +116,7 @@ def test_bad_tensors():
         torch.ops.packmul.linear(
             torch.zeros(100), packed.weight[:10], packed.weight.spec, None, "fast"
         )
-    with pytest.raises(ValueError, match="is on meta"):
+    with pytest.raises(ValueError, match="no back end for the device 'meta'"):
         packmul.quantize(torch.zeros(4, 64, device="meta"), "nf4")
 
 

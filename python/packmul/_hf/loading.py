@@ -65,6 +65,7 @@ def from_pretrained(
     else:
         settings = {"quant_method": "packmul", "format": None, "_foreign": stored}
     settings["precision"] = precision or settings.get("precision")
+    settings["_max_memory"] = kwargs.pop("max_memory", None)
     settings["dequantize"] = dequantize or settings.get("dequantize", False)
 
     if stored is None:

@@ -12,6 +12,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 
 from packmul._hf.config import PackmulConfig
+from packmul._hf.placement import DeviceMap, check_device_map, place
 from packmul._hf.saving import portable_state_dict
 from packmul._hf.slots import restore_floats
 from packmul._hf.weights import WeightLoader
@@ -23,15 +24,12 @@ class PackmulQuantizer(HfQuantizer):
     def __init__(self, quantization_config: PackmulConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self._loader: WeightLoader | None = None
+        self._device_map: DeviceMap = None
 
-    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        places = device_map.values() if isinstance(device_map, dict) else [device_map or "cpu"]
-        for place in places:
-            if str(place) not in ("cpu", "auto"):
-                raise ValueError(f"packmul has no back end for the device '{place}'; use 'cpu'")
-
-    def update_device_map(self, device_map: Any) -> None:
-        return None  # everything is on the CPU
+    def update_device_map(self, device_map: DeviceMap) -> None:
+        """Transformers gets none, and loads on the CPU."""
+        check_device_map(device_map)
+        self._device_map = device_map
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         files = kwargs.get("checkpoint_files")
@@ -48,6 +46,7 @@ class PackmulQuantizer(HfQuantizer):
         loader, self._loader = self._loader, None
         assert loader is not None
         loader.finish()
+        place(model, self._device_map, self.quantization_config._max_memory)
         self.quantization_config._foreign = None
         if self.quantization_config.dequantize:
             self.remove_quantization_config(model)

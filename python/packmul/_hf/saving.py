@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from packmul._files.store import SHARD_BYTES
-from packmul._tensor import portable_tensors
 from packmul._torch.experts import Experts
 from packmul._torch.parameter import PackedParameter, without_packed
 from packmul._torch.qat import FakeQuantize
@@ -33,7 +32,7 @@ def portable_state_dict(model: torch.nn.Module) -> dict[str, Any]:
         for key, parameter in model.named_parameters():
             if not isinstance(parameter, PackedParameter):
                 continue
-            state |= portable_tensors(key, parameter.quantized().to_tensors())
+            state |= parameter.portable(key)
             held += state[key].nbytes
             if held > SHARD_BYTES:
                 file = file or stack.enter_context(tempfile.TemporaryFile())

@@ -35,7 +35,8 @@ class ExpertShare:
         received = incoming.sum(1).tolist()
         rows = _Exchange.apply(rows, sent, received, self.group)
         # They arrive by process and then by expert.
-        experts = torch.arange(held).repeat(self.size).repeat_interleave(incoming.flatten())
+        experts = torch.arange(held, device=rows.device).repeat(self.size)
+        experts = experts.repeat_interleave(incoming.flatten())
         order = experts.argsort(stable=True)
         rows = run(rows.index_select(0, order), incoming.sum(0)).index_select(0, order.argsort())
         returned: Tensor = _Exchange.apply(rows, received, sent, self.group)

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from packmul import _core
 from packmul._arrays import float_name
 from packmul._grouped import gmm_shape, tgmm_shape
 from packmul._tensor import parse_spec
-from packmul._torch.arrays import capsule, floats, integers, to_dlpack
+from packmul._torch.devices import place_of
 from packmul._torch.library import define, under_autocast
 from packmul._torch.ops import as_tensor
 
@@ -33,17 +32,20 @@ def gmm(lhs: Tensor, rhs: Any, group_sizes: Any, existing_out: Any, *options: An
     lhs, existing_out = under_autocast(lhs), as_tensor(existing_out)
     if existing_out is not None and options[-1] is None:
         existing_out = under_autocast(existing_out)
-    return _gmm_op(lhs, as_tensor(rhs), _as_sizes(group_sizes), existing_out, *options)
+    return _gmm_op(lhs, as_tensor(rhs), _as_sizes(group_sizes, lhs), existing_out, *options)
 
 
 def tgmm(lhs: Tensor, rhs: Any, group_sizes: Any, existing_out: Any, *options: Any) -> Tensor:
-    return _tgmm_op(lhs, as_tensor(rhs), _as_sizes(group_sizes), as_tensor(existing_out), *options)
+    return _tgmm_op(
+        lhs, as_tensor(rhs), _as_sizes(group_sizes, lhs), as_tensor(existing_out), *options
+    )
 
 
-def _as_sizes(group_sizes: Any) -> Any:
+def _as_sizes(group_sizes: Any, lhs: Tensor) -> Any:
     if isinstance(group_sizes, (list, tuple)):
-        return torch.tensor(group_sizes, dtype=None if group_sizes else torch.int64)
-    return as_tensor(group_sizes)
+        group_sizes = torch.tensor(group_sizes, dtype=None if group_sizes else torch.int64)
+    sizes = as_tensor(group_sizes)
+    return sizes.to(lhs.device) if sizes.is_cpu and not lhs.is_cpu else sizes
 
 
 def _empty(lhs: Tensor, shape: tuple[int, ...], dtype: str | None) -> Tensor:
@@ -62,18 +64,21 @@ def _gmm(
     out = _gmm_result(lhs, rhs, sizes, existing, *settings)
     options = _Options(*settings)
     turned = options.spec is None and not rhs.is_contiguous() and rhs.mT.is_contiguous()
-    _core.gmm(
-        floats(lhs, "gmm: lhs"),
+    on = place_of(lhs, "gmm")
+    on.core.gmm(
+        on.floats(lhs, "gmm: lhs"),
         parse_spec(options.spec) if options.spec else None,
-        capsule(rhs, "gmm: rhs") if options.spec else floats(rhs.mT if turned else rhs, "gmm: rhs"),
-        integers(sizes, "gmm: group_sizes"),
+        on.input(rhs, "gmm: rhs")
+        if options.spec
+        else on.floats(rhs.mT if turned else rhs, "gmm: rhs"),
+        on.integers(sizes, "gmm: group_sizes"),
         options.transpose_rhs != turned,
         options.group_offset,
-        None if existing is None else floats(existing, "gmm: existing_out"),
+        None if existing is None else on.floats(existing, "gmm: existing_out"),
         options.lhs_format or "",
         options.rhs_format or "",
         options.precision,
-        to_dlpack(out),
+        on.output(out),
     )
     return out
 
@@ -124,14 +129,15 @@ def _tgmm(
 ) -> Tensor:
     out = _tgmm_result(lhs, rhs, sizes, existing, *settings)
     turned = not lhs.is_contiguous()
-    _core.tgmm(
-        floats(lhs.T if turned else lhs, "tgmm: lhs"),
-        floats(rhs, "tgmm: rhs"),
-        integers(sizes, "tgmm: group_sizes"),
+    on = place_of(lhs, "tgmm")
+    on.core.tgmm(
+        on.floats(lhs.T if turned else lhs, "tgmm: lhs"),
+        on.floats(rhs, "tgmm: rhs"),
+        on.integers(sizes, "tgmm: group_sizes"),
         turned,
         settings[0],
-        None if existing is None else floats(existing, "tgmm: existing_out"),
-        to_dlpack(out),
+        None if existing is None else on.floats(existing, "tgmm: existing_out"),
+        on.output(out),
     )
     return out
 

@@ -33,6 +33,10 @@ class _PackedLayer(PackedModule):
         """The weight. The attribute `weight` holds only its opaque bytes."""
         return self.weight.quantized()
 
+    def _hold(self, weight: PackedParameter) -> None:
+        self.weight = weight
+        self._float_like = self._float_like.to(weight.device)
+
     def reset_parameters(self) -> None:
         raise TypeError("a packed weight can't be initialized; quantize new values instead")
 
@@ -55,7 +59,7 @@ class Linear(_PackedLayer, torch.nn.Linear):  # type: ignore[misc]
         precision: str | None = None,
     ) -> None:
         super().__init__(precision)
-        self.weight = _matrix(weight, "Linear")
+        self._hold(_matrix(weight, "Linear"))
         self.float_dtype = self.quantized.dtype
         self.out_features, self.in_features = self.quantized.shape
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
@@ -66,7 +70,7 @@ class Linear(_PackedLayer, torch.nn.Linear):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
         # As attributes, parameters take microseconds to find.
         weight: Any = self._parameters["weight"]
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
         return ops.linear(input, weight, weight.spec, bias, self._precision())
 
     def extra_repr(self) -> str:
@@ -88,7 +92,7 @@ class Embedding(_PackedLayer, torch.nn.Embedding):  # type: ignore[misc]
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.weight = _matrix(weight, "Embedding")
+        self._hold(_matrix(weight, "Embedding"))
         self.num_embeddings, self.embedding_dim = self.quantized.shape
         self.padding_idx = padding_idx
         self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = None, 2, False, False

@@ -39,7 +39,7 @@ def needs_dispatch(x: Tensor, other: Tensor | None) -> bool:
     return (
         torch.compiler.is_compiling()
         or type(x) is not Tensor
-        or not x.is_cpu
+        or x.is_meta
         or (
             torch.is_grad_enabled()
             and (x.requires_grad or (other is not None and other.requires_grad))
@@ -52,6 +52,7 @@ def needs_dispatch(x: Tensor, other: Tensor | None) -> bool:
 
 def under_autocast(x: Tensor) -> Tensor:
     """Cast an activation as autocast would for PyTorch's own products."""
-    if torch.is_autocast_enabled("cpu") and x.is_floating_point():
-        return x.to(torch.get_autocast_dtype("cpu"))
+    kind = "cpu" if x.is_cpu or x.is_meta else x.device.type
+    if torch.is_autocast_enabled(kind) and x.is_floating_point():
+        return x.to(torch.get_autocast_dtype(kind))
     return x

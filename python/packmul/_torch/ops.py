@@ -12,7 +12,8 @@ from torch import Tensor
 from packmul import _core
 from packmul._arrays import as_numpy
 from packmul._tensor import parse_spec
-from packmul._torch.arrays import capsule, floats, from_numpy, integers, to_dlpack
+from packmul._torch.arrays import from_numpy
+from packmul._torch.devices import place_of
 from packmul._torch.library import define, needs_dispatch, under_autocast
 
 
@@ -38,6 +39,31 @@ def embedding(ids: Tensor, storage: Tensor, spec: str, dtype: str | None) -> Ten
     return _embedding_op(ids, storage, spec, dtype)
 
 
+def quantize_on_gpu(w: Tensor, format: str, options: _core.Options) -> tuple[str, Tensor]:
+    on = place_of(w, "quantize")
+    values = on.floats(w.detach(), "quantize: w")
+    spec, size = on.core.describe_quantized(values, format, options)
+    storage = w.new_empty(size, dtype=torch.int8)
+    on.core.quantize(values, format, options, on.output(storage))
+    return spec, storage
+
+
+def plan_on_gpu(storage: Tensor, spec: str, *question: object) -> Any:
+    return place_of(storage, "plan").core.plan(parse_spec(spec), *question)
+
+
+def _dequantize_result(storage: Tensor, spec: str, dtype: str | None) -> Tensor:
+    tensor = parse_spec(spec)
+    return storage.new_empty(tensor.shape, dtype=getattr(torch, dtype or tensor.dtype))
+
+
+def _dequantize(storage: Tensor, spec: str, dtype: str | None) -> Tensor:
+    out = _dequantize_result(storage, spec, dtype)
+    on = place_of(storage, "dequantize")
+    on.core.dequantize(parse_spec(spec), on.input(storage, "dequantize: q"), on.output(out))
+    return out
+
+
 def _linear_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
     # Slicing a torch.Size, or passing a tuple, would each take a microsecond more.
     return x.new_empty(*tuple(x.shape)[:-1], parse_spec(spec).shape[0])
@@ -45,13 +71,14 @@ def _linear_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
 
 def _linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str) -> Tensor:
     out = _linear_result(x, storage, spec)
-    _core.linear(
-        floats(x, "linear: x"),
+    on = place_of(x, "linear")
+    on.core.linear(
+        on.floats(x, "linear: x"),
         parse_spec(spec),
-        capsule(storage, "linear: the weight"),
-        None if bias is None else floats(bias, "linear: bias"),
+        on.input(storage, "linear: the weight"),
+        None if bias is None else on.floats(bias, "linear: bias"),
         precision,
-        to_dlpack(out),
+        on.output(out),
     )
     return out
 
@@ -62,8 +89,9 @@ def _matmul_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
 
 def _matmul(x: Tensor, storage: Tensor, spec: str, precision: str) -> Tensor:
     out = _matmul_result(x, storage, spec)
-    weight = capsule(storage, "matmul: the weight")
-    _core.matmul(floats(x, "matmul: x"), parse_spec(spec), weight, precision, to_dlpack(out))
+    on = place_of(x, "matmul")
+    weight = on.input(storage, "matmul: the weight")
+    on.core.matmul(on.floats(x, "matmul: x"), parse_spec(spec), weight, precision, on.output(out))
     return out
 
 
@@ -74,8 +102,9 @@ def _embedding_result(ids: Tensor, storage: Tensor, spec: str, dtype: str | None
 
 def _embedding(ids: Tensor, storage: Tensor, spec: str, dtype: str | None) -> Tensor:
     out = _embedding_result(ids, storage, spec, dtype)
-    table = capsule(storage, "embedding: the table")
-    _core.embedding(integers(ids, "embedding: ids"), parse_spec(spec), table, to_dlpack(out))
+    on = place_of(ids, "embedding")
+    table = on.input(storage, "embedding: the table")
+    on.core.embedding(on.integers(ids, "embedding: ids"), parse_spec(spec), table, on.output(out))
     return out
 
 
@@ -114,4 +143,7 @@ _embedding_op = define(
     "embedding(Tensor ids, Tensor storage, str spec, str? dtype) -> Tensor",
     _embedding,
     _embedding_result,
+)
+dequantize = define(
+    "dequantize(Tensor storage, str spec, str? dtype) -> Tensor", _dequantize, _dequantize_result
 )

@@ -38,13 +38,17 @@ class PackedParameter(torch.nn.Parameter):
     def quantized(self) -> QuantizedTensor:
         return QuantizedTensor(self.spec, self.data)
 
+    def portable(self, key: str) -> dict[str, torch.Tensor]:
+        """Its entries in a state dict. They are copies, so they are kept off the GPU."""
+        return portable_tensors(key, self.quantized().to("cpu").to_tensors())
+
     def to_float(self, dtype: torch.dtype, transposed: bool) -> torch.nn.Parameter:
         values = dequantize(self.quantized(), torch.float32 if dtype == torch.float64 else dtype)
         return torch.nn.Parameter((values.mT.contiguous() if transposed else values).to(dtype))
 
     def assign(self, q: QuantizedTensor) -> None:
         """Take new content in place, so that ties hold."""
-        self.data, self.spec = as_tensor(q._storage), q._spec
+        self.data, self.spec = as_tensor(q._storage).to(self.device), q._spec
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PackedParameter:
         return PackedParameter(QuantizedTensor(self.spec, self.data.clone()))
@@ -139,7 +143,7 @@ class PackedModule(torch.nn.Module):
         for name, parameter in self._packed_parameters().items():
             del destination[prefix + name]
             if not _leaving_out.get():
-                destination |= portable_tensors(prefix + name, parameter.quantized().to_tensors())
+                destination |= parameter.portable(prefix + name)
 
     def _load_from_state_dict(
         self,

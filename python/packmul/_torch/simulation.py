@@ -7,7 +7,7 @@ from torch import Tensor
 
 from packmul import _core
 from packmul._options import make_options
-from packmul._torch.arrays import floats, to_dlpack
+from packmul._torch.devices import place_of
 from packmul._torch.library import define
 
 _SETTINGS = (
@@ -27,21 +27,23 @@ def _result(x: Tensor, *_: object) -> Tensor:
 
 def _forward(x: Tensor, *settings: Any) -> Tensor:
     out = _result(x)
-    _core.fake_quantize(
-        floats(x, "fake_quantize: x"), settings[0], _options(settings), to_dlpack(out)
+    on = place_of(x, "fake_quantize")
+    on.core.fake_quantize(
+        on.floats(x, "fake_quantize: x"), settings[0], _options(settings), on.output(out)
     )
     return out
 
 
 def _own_gradient(x: Tensor, grad: Tensor, *settings: Any) -> Tensor:
     out = _result(x)
-    _core.fake_quantize_backward(
-        floats(x, "fake_quantize: x"),
-        floats(grad, "fake_quantize: the gradient"),
+    on = place_of(x, "fake_quantize")
+    on.core.fake_quantize_backward(
+        on.floats(x, "fake_quantize: x"),
+        on.floats(grad, "fake_quantize: the gradient"),
         settings[0],
         _options(settings),
         settings[-1],
-        to_dlpack(out),
+        on.output(out),
     )
     return out
 

@@ -1,0 +1,214 @@
+// `_core.Gpu`, whose methods are the module's functions of the same names, on a device.
+// They keep the interpreter's lock, since they only queue work, and call back for memory.
+#include "gpu.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+
+#include "cuda/compiler.h"
+#include "cuda/queue.h"
+#include "gpu/route.h"
+#include "layout/spec_record.h"
+#include "metal_queue.h"
+#include "names.h"
+#include "ops/gpu/operations.h"
+#include "spec.h"
+
+namespace packmul::bindings {
+namespace {
+
+using namespace nb::literals;
+namespace gpu = detail::gpu;
+
+/// A contiguous array on the device: its address, the name of its type, and its shape.
+using Buffer = std::tuple<uintptr_t, std::string, Shape>;
+
+MutableArrayView out_of(const Buffer& buffer) {
+  const auto& [address, dtype, shape] = buffer;
+  return {std::bit_cast<void*>(address), dtype_named(dtype), shape};
+}
+
+ArrayView in_of(const Buffer& buffer) {
+  MutableArrayView view = out_of(buffer);
+  return {view.data, view.dtype, std::move(view.shape)};
+}
+
+std::optional<ArrayView> in_of(const std::optional<Buffer>& buffer) {
+  return buffer ? std::optional(in_of(*buffer)) : std::nullopt;
+}
+
+gpu::Resident resident(const Spec& spec, const Buffer& storage) {
+  const ArrayView bytes = in_of(storage);
+  check_storage(spec, element_count(bytes.shape) * size_of(bytes.dtype), bytes.data);
+  return {spec.geometry.get(), bytes.data};
+}
+
+struct Gpu {
+  /// For CUDA, what allocates scratch memory. For Metal, what does everything.
+  nb::object host;
+  std::optional<int> cuda_device;
+  uintptr_t cuda_stream = 0;
+
+  template <class Operation>
+  auto run(const Operation& operation) const {
+    if (!cuda_device) {
+      MetalQueue queue(host);
+      return operation(queue);
+    }
+    const cuda::Stream stream{
+        *cuda_device, std::bit_cast<void*>(cuda_stream),
+        [this](int64_t bytes) { return std::bit_cast<void*>(nb::cast<uintptr_t>(host(bytes))); }};
+    detail::cuda::StreamQueue queue(stream);
+    return operation(queue);
+  }
+};
+
+void bind_rounding(nb::class_<Gpu>& type) {
+  type.def(
+      "quantize",
+      [](const Gpu& self, const Buffer& w, std::string_view format, const QuantizeOptions& options,
+         const Buffer& storage) {
+        self.run([&](gpu::Queue& queue) {
+          gpu::quantize(queue, in_of(w), format, options, out_of(storage).data);
+        });
+      },
+      "w"_a, "format"_a, "options"_a, "storage"_a);
+  type.def_static(
+      "describe_quantized",
+      [](const Buffer& w, std::string_view format, const QuantizeOptions& options) {
+        const detail::Geometry geometry(gpu::spec_of_quantized(in_of(w), format, options));
+        const Array text = detail::spec_record(geometry.spec).finish();
+        return std::tuple(std::string(text.data<char>(), text.size()), geometry.nbytes);
+      },
+      "w"_a, "format"_a, "options"_a);
+  type.def(
+      "fake_quantize",
+      [](const Gpu& self, const Buffer& x, std::string_view format, const QuantizeOptions& options,
+         const Buffer& out) {
+        self.run([&](gpu::Queue& queue) {
+          gpu::fake_quantize(queue, in_of(x), format, out_of(out), options);
+        });
+      },
+      "x"_a, "format"_a, "options"_a, "out"_a);
+  type.def(
+      "fake_quantize_backward",
+      [](const Gpu& self, const Buffer& x, const Buffer& grad, std::string_view format,
+         const QuantizeOptions& options, std::string_view role, const Buffer& out) {
+        self.run([&](gpu::Queue& queue) {
+          gpu::fake_quantize_backward(queue, in_of(x), in_of(grad), format, out_of(out), options,
+                                      role_named(role));
+        });
+      },
+      "x"_a, "grad"_a, "format"_a, "options"_a, "role"_a, "out"_a);
+}
+
+void bind_operations(nb::class_<Gpu>& type) {
+  type.def(
+      "dequantize",
+      [](const Gpu& self, const Spec& spec, const Buffer& storage, const Buffer& out) {
+        self.run([&](gpu::Queue& queue) {
+          gpu::dequantize(queue, resident(spec, storage), out_of(out));
+        });
+      },
+      "spec"_a, "storage"_a, "out"_a);
+  type.def(
+      "embedding",
+      [](const Gpu& self, const Buffer& ids, const Spec& spec, const Buffer& storage,
+         const Buffer& out) {
+        self.run([&](gpu::Queue& queue) {
+          gpu::embedding(queue, in_of(ids), resident(spec, storage), out_of(out));
+        });
+      },
+      "ids"_a, "spec"_a, "storage"_a, "out"_a);
+  type.def(
+      "linear",
+      [](const Gpu& self, const Buffer& x, const Spec& spec, const Buffer& storage,
+         const std::optional<Buffer>& bias, std::string_view precision, const Buffer& out) {
+        precision_named("linear", precision);
+        self.run([&](gpu::Queue& queue) {
+          gpu::multiply(queue, Product::kLinear, in_of(x), resident(spec, storage), out_of(out),
+                        in_of(bias));
+        });
+      },
+      "x"_a, "spec"_a, "storage"_a, "bias"_a.none(), "precision"_a, "out"_a);
+  type.def(
+      "matmul",
+      [](const Gpu& self, const Buffer& x, const Spec& spec, const Buffer& storage,
+         std::string_view precision, const Buffer& out) {
+        precision_named("matmul", precision);
+        self.run([&](gpu::Queue& queue) {
+          gpu::multiply(queue, Product::kMatmul, in_of(x), resident(spec, storage), out_of(out),
+                        std::nullopt);
+        });
+      },
+      "x"_a, "spec"_a, "storage"_a, "precision"_a, "out"_a);
+  type.def(
+      "plan",
+      [](const Gpu& self, const Spec& spec, int64_t rows, std::string_view dtype,
+         std::string_view precision, std::string_view op) {
+        return fields_of(self.run([&](gpu::Queue& queue) {
+          return gpu::plan(queue, *spec.geometry, rows, dtype_named(dtype),
+                           precision_named("plan", precision), product_named(op));
+        }));
+      },
+      "spec"_a, "rows"_a, "dtype"_a, "precision"_a, "op"_a);
+}
+
+void bind_grouped(nb::class_<Gpu>& type) {
+  type.def(
+      "gmm",
+      [](const Gpu& self, const Buffer& lhs, const Spec* spec, const Buffer& rhs,
+         const Buffer& group_sizes, bool transpose_rhs, int64_t group_offset,
+         const std::optional<Buffer>& existing_out, const std::string& lhs_format,
+         const std::string& rhs_format, std::string_view precision, const Buffer& out) {
+        const GmmOptions options{transpose_rhs, group_offset, in_of(existing_out),
+                                 lhs_format,    rhs_format,   precision_named("gmm", precision)};
+        self.run([&](gpu::Queue& queue) {
+          if (spec != nullptr) {
+            gpu::gmm(queue, in_of(lhs), resident(*spec, rhs), in_of(group_sizes), out_of(out),
+                     options);
+          } else {
+            gpu::gmm(queue, in_of(lhs), in_of(rhs), in_of(group_sizes), out_of(out), options);
+          }
+        });
+      },
+      "lhs"_a, "spec"_a.none(), "rhs"_a, "group_sizes"_a, "transpose_rhs"_a, "group_offset"_a,
+      "existing_out"_a.none(), "lhs_format"_a, "rhs_format"_a, "precision"_a, "out"_a);
+  type.def(
+      "tgmm",
+      [](const Gpu& self, const Buffer& lhs, const Buffer& rhs, const Buffer& group_sizes,
+         bool transpose_lhs, int64_t group_offset, const std::optional<Buffer>& existing_out,
+         const Buffer& out) {
+        self.run([&](gpu::Queue& queue) {
+          gpu::tgmm(queue, in_of(lhs), in_of(rhs), in_of(group_sizes), out_of(out),
+                    {transpose_lhs, group_offset, in_of(existing_out)});
+        });
+      },
+      "lhs"_a, "rhs"_a, "group_sizes"_a, "transpose_lhs"_a, "group_offset"_a,
+      "existing_out"_a.none(), "out"_a);
+}
+
+}  // namespace
+
+void bind_gpu(nb::module_& m) {
+  nb::class_<Gpu> type(m, "Gpu");
+  type.def(nb::init<nb::object, std::optional<int>, uintptr_t>(), "host"_a, "cuda_device"_a.none(),
+           "cuda_stream"_a);
+  bind_rounding(type);
+  bind_operations(type);
+  bind_grouped(type);
+  m.def("force_gpu_kernel", &gpu::force_route, "name"_a);
+  m.def(
+      "compile_cuda",
+      [](const std::string& name, const std::string& source, int capability) {
+        const std::string image = [&] {
+          const nb::gil_scoped_release release;
+          return detail::cuda::compile(name, source, capability);
+        }();
+        return nb::bytes(image.data(), image.size());
+      },
+      "name"_a, "source"_a, "capability"_a);
+}
+
+}  // namespace packmul::bindings

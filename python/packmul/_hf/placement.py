@@ -1,0 +1,75 @@
+"""Putting a loaded model where its `device_map` says.
+
+Loading and quantizing happen on the CPU, so a GPU only ever holds packed bytes, and an automatic
+map is made from the sizes that the layers really have.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from packmul._torch.devices import check_present
+from packmul._torch.parameter import without_packed
+
+DeviceMap = str | Mapping[str, Any] | None
+
+
+def check_device_map(device_map: DeviceMap) -> None:
+    if isinstance(device_map, Mapping):
+        for device in device_map.values():
+            check_present(device, "device_map")
+
+
+def place(model: Any, device_map: DeviceMap, max_memory: Mapping[Any, Any] | None) -> None:
+    if isinstance(device_map, str):
+        device_map = _automatic(model, device_map, max_memory)
+    devices = {name: check_present(to, "device_map") for name, to in (device_map or {}).items()}
+    if len(set(devices.values())) > 1:
+        _spread(model, devices)
+    elif devices:
+        model.to(next(iter(devices.values())))
+
+
+def _automatic(model: Any, way: str, max_memory: Mapping[Any, Any] | None) -> Mapping[str, Any]:
+    if torch.mps.is_available():
+        return {"": "mps"}
+    if not torch.cuda.is_available() or torch.version.hip:
+        return {}
+    from accelerate.utils import get_balanced_memory, infer_auto_device_map
+
+    options = {"no_split_module_classes": list(model._no_split_modules or ())}
+    if way != "sequential":
+        max_memory = get_balanced_memory(
+            model, max_memory, low_zero=way == "balanced_low_0", **options
+        )
+    # It is all in memory already, so what the GPUs have no room for stays there.
+    found = infer_auto_device_map(model, max_memory, **options)
+    return {name: "cpu" if device == "disk" else device for name, device in found.items()}
+
+
+def _spread(model: Any, devices: Mapping[str, torch.device]) -> None:
+    from accelerate import dispatch_model
+
+    homes: dict[int, tuple[str, torch.device]] = {}
+    tensors = [
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ]
+    for name, tensor in tensors:
+        owners = [key for key in devices if f"{name}.".startswith(f"{key}.") or not key]
+        if not owners:
+            raise ValueError(f"device_map gives no device for {name}")
+        device = devices[max(owners, key=len)]
+        other, home = homes.setdefault(id(tensor), (name, device))
+        if home != device:
+            raise ValueError(f"device_map puts {name} and {other} apart, but they are tied")
+    for _, tensor in tensors:
+        tensor.data = tensor.data.to(homes[id(tensor)][1])
+
+    # With the CPU as its main device, Accelerate runs the layers that are there instead of
+    # copying them to a GPU for each step. Its hooks then move only activations.
+    names = {name: str(device) for name, device in devices.items()}
+    main = "cpu" if "cpu" in names.values() else next(iter(names.values()))
+    with without_packed():
+        dispatch_model(model, names, main_device=main, skip_keys=model._skip_keys_device_placement)

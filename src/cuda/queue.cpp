@@ -1,0 +1,89 @@
+#include "cuda/queue.h"
+
+#include "base/check.h"
+
+namespace packmul::detail::cuda {
+
+StreamQueue::StreamQueue(const packmul::cuda::Stream& stream)
+    : stream_(stream), device_(Device::at(stream.device)), scope_(device_) {
+  device_.raise_fault();
+}
+
+StreamQueue::~StreamQueue() {
+  // This can fail only if the stream is already broken, which the next call will report.
+  for (const Address address : owned_)
+    static_cast<void>(driver().cuMemFreeAsync(address, stream_.handle));
+}
+
+void* StreamQueue::allocate(int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  if (stream_.allocate) {
+    void* scratch = stream_.allocate(bytes);
+    if (scratch == nullptr || address_of(scratch) % 256 != 0) {
+      fail("cuda", "the stream's allocator must give ", bytes,
+           " bytes on a multiple of 256, not at ", scratch);
+    }
+    return scratch;
+  }
+  owned_.reserve(owned_.size() + 1);
+  Address address = 0;
+  check(driver().cuMemAllocAsync(&address, bytes, stream_.handle), "cuMemAllocAsync");
+  owned_.push_back(address);
+  return pointer_to(address);
+}
+
+void StreamQueue::run(const gpu::Step& step) {
+  if (const auto* kernel = std::get_if<gpu::Launch>(&step)) {
+    launch(*kernel);
+  } else if (const auto* clear = std::get_if<gpu::Clear>(&step)) {
+    check(driver().cuMemsetD8Async(address_of(clear->address), 0, clear->bytes, stream_.handle),
+          "cuMemsetD8Async");
+  } else {
+    if (workspace_ == nullptr) workspace_ = allocate(Device::kWorkspaceBytes);
+    device_.multiply(std::get<gpu::DenseProduct>(step), stream_.handle, workspace_);
+  }
+}
+
+void StreamQueue::launch(const gpu::Launch& launch) {
+  // The driver takes the address of each argument, and only reads it.
+  std::vector<const void*> arguments{launch.arguments.data()};
+  for (const void* const& buffer : launch.buffers)
+    arguments.push_back(static_cast<const void*>(&buffer));
+  const Status status = driver().cuLaunchKernel(
+      device_.function(launch.variant), static_cast<unsigned>(launch.blocks), 1, 1,
+      launch.variant.threads(), 1, 1, 0, stream_.handle, const_cast<void**>(arguments.data()),
+      nullptr);  // NOLINT(*-const-cast)
+  if (status != 0) check(status, "launching " + launch.variant.name());
+}
+
+void StreamQueue::read(void* host, const void* address, int64_t bytes) {
+  check(driver().cuMemcpyDtoHAsync_v2(host, address_of(address), bytes, stream_.handle),
+        "cuMemcpyDtoHAsync");
+  wait();
+}
+
+void StreamQueue::write(void* address, const void* host, int64_t bytes) {
+  check(driver().cuMemcpyHtoDAsync_v2(address_of(address), host, bytes, stream_.handle),
+        "cuMemcpyHtoDAsync");
+  wait();
+}
+
+void StreamQueue::check_can_wait(std::string_view op, std::string_view why) {
+  int capture = kNotCapturing;
+  check(driver().cuStreamIsCapturing(stream_.handle, &capture), "cuStreamIsCapturing");
+  if (capture != kNotCapturing) {
+    fail<DeviceError>(op, "this can't be captured in a CUDA graph now, because it has to ", why,
+                      "; make the same call once before capturing, or keep it out of the graph");
+  }
+}
+
+void StreamQueue::finish() {
+  wait();
+  device_.raise_fault();
+}
+
+void StreamQueue::wait() const {
+  check(driver().cuStreamSynchronize(stream_.handle), "cuStreamSynchronize");
+}
+
+}  // namespace packmul::detail::cuda

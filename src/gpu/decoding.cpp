@@ -1,0 +1,84 @@
+#include "gpu/decoding.h"
+
+#include <bit>
+
+namespace packmul::detail::gpu {
+namespace {
+
+Divisor divisor(int64_t by) {
+  const auto bits = static_cast<uint64_t>(by);
+  return {by, std::has_single_bit(bits) ? std::countr_zero(bits) : -1};
+}
+
+void launch_decode(Job& job, Resident weight, const DecodeArguments& arguments, void* out) {
+  job.launch(weight.variant(Kind::kDecode),
+             ceil_div(arguments.rows, kLanes) * ceil_div(arguments.columns, kStrip), arguments,
+             {weight.bytes, out});
+}
+
+}  // namespace
+
+WeightArguments describe_weight(const Geometry& geometry) {
+  const Spec& spec = geometry.spec;
+  // Any column is in a row's only group, so a shift serves whatever its length.
+  const bool one_group = geometry.rows_start_groups && geometry.groups_per_row <= 1;
+  return {.rows = geometry.rows,
+          .columns = geometry.columns,
+          .blocks = geometry.blocks,
+          .inner = geometry.inner,
+          .groups_per_row = geometry.groups_per_row,
+          .rows_start_groups = geometry.rows_start_groups,
+          .interleaved_scales = geometry.interleaved_scales,
+          .ragged = geometry.group_alignment() < kOctet,
+          .group = divisor(one_group ? int64_t{1} << 62 : spec.group_size),
+          .nested_group = divisor(spec.nested_group_size),
+          .table_at = spec.own_table ? geometry.table_at : 0,
+          .nested_table_at = spec.own_nested_table ? geometry.nested_table_at : 0,
+          .nested_scales_at = geometry.nested_scales_at,
+          .scales_at = geometry.scales_at,
+          .offsets_at = geometry.offsets_at,
+          .codes_at = geometry.codes_at};
+}
+
+void add_dequantize(Job& job, Resident weight, const MutableArrayView& out) {
+  const Geometry& geometry = *weight.geometry;
+  launch_decode(job, weight,
+                {.weight = describe_weight(geometry),
+                 .first_row = 0,
+                 .rows = geometry.matrices * geometry.rows,
+                 .first_column = 0,
+                 .columns = geometry.columns,
+                 .inner = geometry.inner,
+                 .saturates = 1,
+                 .out = describe(out)},
+                out.data);
+}
+
+void add_decode(Job& job, Resident weight, Rectangle part, DType dtype, void* out) {
+  launch_decode(job, weight,
+                {.weight = describe_weight(*weight.geometry),
+                 .first_row = part.first_row,
+                 .rows = part.rows,
+                 .first_column = part.first_column,
+                 .columns = part.columns,
+                 .inner = 1,
+                 .saturates = 0,
+                 .out = {static_cast<int64_t>(dtype), is_aligned(out)}},
+                out);
+}
+
+void add_embedding(Job& job, const ArrayView& ids, Resident table, const MutableArrayView& out) {
+  const EmbeddingArguments arguments{.weight = describe_weight(*table.geometry),
+                                     .transposed = table.spec().axis == 0,
+                                     .ids_dtype = static_cast<int64_t>(ids.dtype),
+                                     .out = describe(out)};
+  job.launch(table.variant(Kind::kEmbedding), element_count(ids.shape), arguments,
+             {ids.data, table.bytes, out.data, fault_word(job.queue())});
+}
+
+void* fault_word(Queue& queue) {
+  void* word = queue.fault_word();
+  return word != nullptr ? word : queue.allocate(sizeof(int32_t));
+}
+
+}  // namespace packmul::detail::gpu

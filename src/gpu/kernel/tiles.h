@@ -1,0 +1,161 @@
+// The general product: either factor in either direction, the right one plain or packed.
+//
+// A block makes a square of results. Step by step it brings a slab of each factor into its own
+// memory, as `kDType`, with a line's inputs side by side. Then the back end's `Square`
+// multiplies the slabs.
+#pragma once
+
+#include "gpu/kernel/results.h"
+#include "gpu/kernel/weights.h"
+
+typedef ProductArguments Arguments;
+
+PACKMUL_CONSTANT int kPerWord = kDType == kFloat32 ? 1 : kDType == kInt8 ? 4 : 2;
+PACKMUL_CONSTANT int kSlabInputs = kSlabWords * kPerWord;
+
+struct Shared {
+  alignas(16) float slabs[2 * kTile * kSlabStride];  // at the end, the sums
+  Table table;
+};
+
+/// An octet of a slab. It runs along a line, or else across eight lines at one input.
+struct Place {
+  int line;
+  int input;
+};
+
+/// Neighbouring threads should read neighbouring memory, and write to different banks.
+INLINE Place place_of(int item, bool across, bool packed) {
+  const int octets = kSlabInputs / kOctet;
+  if (across) return {(item / (2 * kSlabInputs) * 2 + item % 2) * kOctet, item / 2 % kSlabInputs};
+  if (packed) return {item % kTile, item / kTile * kOctet};
+  return {item / octets, item % octets * kOctet};
+}
+
+INLINE void stage(SHARED float* slab, Place place, bool across, Floats values) {
+  const int first = place.line * kSlabStride * kPerWord + place.input;
+  if (across || kDType == kFloat32) {
+    UNROLLED for (int i = 0; i < kOctet; ++i) {
+      const int index = first + i * (across ? kSlabStride * kPerWord : 1);
+      if (kDType == kFloat32) {
+        slab[index] = values.at[i];
+      } else if (kDType == kInt8) {
+        reinterpret_cast<SHARED int8_t*>(slab)[index] = int8_t(values.at[i]);
+      } else {
+        reinterpret_cast<SHARED uint16_t*>(slab)[index] =
+            uint16_t(narrow_pair(kDType, values.at[i], 0.0F));
+      }
+    }
+    return;
+  }
+  UNROLLED for (int i = 0; i < kOctet; i += kPerWord) {
+    uint32_t word = 0;
+    if (kDType == kInt8) {
+      UNROLLED for (int j = 0; j < kPerWord; ++j) {
+        word |= (uint32_t(int(values.at[i + j])) & 255) << 8 * j;
+      }
+    } else {
+      word = narrow_pair(kDType, values.at[i], values.at[(i + 1) % kOctet]);
+    }
+    slab[(first + i) / kPerWord] = float_of(word);
+  }
+}
+
+/// The lines and inputs of a factor from a slab's first on. Beyond the counts a slab holds zeros.
+struct Window {
+  int64_t matrix;
+  int64_t line;
+  int64_t lines;
+  int64_t input;
+  int64_t inputs;
+};
+
+INLINE void stage_plain(Thread self, SHARED float* slab, ARGUMENTS OperandArguments& operand,
+                        const DEVICE uint8_t* array, Window window) {
+  const bool across = operand.input_stride != 1;
+  const int64_t corner = window.matrix * operand.matrix_stride + window.line * operand.line_stride +
+                         window.input * operand.input_stride;
+  for (int item = self.index; item < kTile * kSlabInputs / kOctet; item += kThreads) {
+    const Place place = place_of(item, across, false);
+    const int64_t lines = window.lines - place.line;
+    const int64_t inputs = window.inputs - place.input;
+    const Stretch stretch = {
+        corner + place.line * operand.line_stride + place.input * operand.input_stride,
+        lines <= 0 || inputs <= 0 ? 0
+        : across                  ? lines
+                                  : inputs,
+        across ? operand.line_stride : 1};
+    stage(slab, place, across,
+          get_floats(array, int(operand.array.dtype), operand.array.aligned != 0, stretch));
+  }
+}
+
+INLINE void stage_packed(Thread self, SHARED float* slab, Weight weight, bool across,
+                         Window window) {
+  for (int item = self.index; item < kTile * kSlabInputs / kOctet; item += kThreads) {
+    const Place place = place_of(item, across, true);
+    const int64_t line = window.line + place.line;
+    const int64_t input = window.input + place.input;
+    Floats values = {};
+    if (place.line < window.lines && place.input < window.inputs) {
+      const Row row = find_row(*weight.shape, window.matrix, across ? input : line);
+      values = get_values(weight, row, across ? line : input);
+    }
+    stage(slab, place, across, values);
+  }
+}
+
+INLINE void run(Thread self, SHARED Shared& shared, ARGUMENTS Arguments& product,
+                const DEVICE uint8_t* left, const DEVICE uint8_t* right, DEVICE uint8_t* out,
+                const DEVICE uint8_t* extra, const DEVICE uint8_t* bands,
+                const DEVICE uint8_t* left_scales, const DEVICE uint8_t* right_scales) {
+  // Blocks that run together share their rows, and walk one matrix.
+  const int64_t outputs = product.result.outputs;
+  const uint32_t across_result = uint32_t(pieces(outputs, kTile));
+  const int64_t column = int64_t(uint32_t(self.block) % across_result) * kTile;
+  const uint32_t down = uint32_t(self.block) / across_result;
+  const uint32_t per_band =
+      product.sums_over_bands != 0 ? uint32_t(pieces(product.rows, kTile)) : 1;
+  const Band band = find_band(product, bands, down / per_band, kTile);
+
+  Window rows = {0, band.first, band.count, 0, product.depth};
+  int64_t first_result = band.first;
+  if (product.sums_over_bands != 0) {
+    const int64_t line = int64_t(down % per_band) * kTile;
+    rows = {0, line, least(kTile, product.rows - line), band.first, band.count};
+    first_result = down / per_band * product.rows + line;
+  }
+  if (rows.lines == 0) return;
+
+  Square square = empty_square();
+  if (band.matrix >= 0) {
+    Weight weight = {};
+    if (kPacked) weight = open_weight(self, product.weight, right, shared.table, 1.0F);
+    SHARED float* second = shared.slabs + kTile * kSlabStride;
+    for (; rows.inputs > 0; rows.input += kSlabInputs, rows.inputs -= kSlabInputs) {
+      const Window columns = {band.matrix, column, outputs - column, rows.input, rows.inputs};
+      stage_plain(self, shared.slabs, product.left, left, rows);
+      if (kPacked) {
+        stage_packed(self, second, weight, product.across != 0, columns);
+      } else {
+        stage_plain(self, second, product.right, right, columns);
+      }
+      wait_for_block();
+      add_slabs(self, square, shared.slabs, second);
+      wait_for_block();
+    }
+  }
+  put_square(self, square, shared.slabs);
+  wait_for_block();
+
+  const int output = self.index % kTile;
+  if (column + output >= outputs) return;
+  for (int row = self.index / kTile; row < rows.lines; row += kThreads / kTile) {
+    float sum = shared.slabs[row * kSumsStride + output];
+    if (product.right.scaled != 0 && band.matrix >= 0) {
+      sum *= get<float>(right_scales, band.matrix * outputs + column + output);
+    }
+    if (product.left.scaled != 0) sum *= get<float>(left_scales, rows.line + row);
+    put_result(product.result, out, extra, band.matrix, first_result + row, column + output, sum);
+  }
+}

@@ -1,0 +1,191 @@
+#include "gpu/products.h"
+
+#include <algorithm>
+
+namespace packmul::detail::gpu {
+namespace {
+
+struct Buffers {
+  const void* left;
+  const void* right;
+  void* out;
+  const void* extra = nullptr;
+  const void* bands = nullptr;
+  const void* left_scales = nullptr;
+  const void* right_scales = nullptr;
+};
+
+// For a matrix, or each of a stack, whose inputs run along its last axis or the one before.
+OperandArguments describe_operand(const Operand& operand, bool inputs_last) {
+  const Shape& shape = operand.array.shape;
+  const int64_t width = shape.back();
+  return {.array = describe(operand.array),
+          .matrix_stride = shape.size() == 3 ? shape[1] * width : 0,
+          .line_stride = inputs_last ? width : 1,
+          .input_stride = inputs_last ? 1 : width,
+          .scaled = operand.scales != nullptr};
+}
+
+ResultArguments describe_result(const MutableArrayView& out, const std::optional<ArrayView>& extra,
+                                int use) {
+  return {.dtype = static_cast<int64_t>(out.dtype),
+          .outputs = out.shape.back(),
+          .extra = extra ? use : kNoExtra,
+          .extra_dtype = static_cast<int64_t>(extra ? extra->dtype : out.dtype)};
+}
+
+const void* address_of(const std::optional<ArrayView>& array) {
+  return array ? array->data : nullptr;
+}
+
+int64_t band_height(const Route& route) { return route.kind == Kind::kTiles ? kTile : route.rows; }
+
+void launch_product(Job& job, const Route& route, const Resident* weight,
+                    const ProductArguments& arguments, const Buffers& at) {
+  Variant variant = weight != nullptr ? weight->variant(route.kind) : Variant{route.kind};
+  variant.dtype = route.dtype;
+  variant.rows = route.rows;
+  variant.span = route.span;
+  std::vector<const void*> buffers{at.left, at.right, at.out, at.extra, at.bands};
+  if (route.kind == Kind::kTiles) buffers.insert(buffers.end(), {at.left_scales, at.right_scales});
+  const int width = route.kind == Kind::kTiles  ? kTile
+                    : route.kind == Kind::kRows ? kLanes
+                                                : 2 * kLanes;
+  const int64_t per_band = arguments.sums_over_bands != 0 ? ceil_div(arguments.rows, kTile) : 1;
+  job.launch(variant, arguments.bands * per_band * ceil_div(arguments.result.outputs, width),
+             arguments, std::move(buffers));
+}
+
+const void* add_bands(Job& job, const ArrayView& group_sizes, BandArguments arguments) {
+  arguments.groups = group_sizes.shape[0];
+  arguments.sizes_dtype = static_cast<int64_t>(group_sizes.dtype);
+  void* bands = job.queue().allocate(arguments.bands * int64_t{sizeof(Band)});
+  job.launch({Kind::kBands}, 1, arguments, {group_sizes.data, bands, fault_word(job.queue())});
+  return bands;
+}
+
+// Each panel of outputs is decoded into the same scratch memory, and multiplied before the next.
+void add_dense_product(Job& job, const ProductCall& call, const Route& route) {
+  const int64_t rows = call.x.shape[0];
+  const int64_t depth = call.x.shape[1];
+  const int64_t outputs = call.out.shape[1];
+  void* decoded = job.queue().allocate(route.panel * depth * size_of(route.dtype));
+  const bool finishes = call.bias || call.out.dtype != route.dtype;
+  void* sums =
+      finishes ? job.queue().allocate(rows * route.panel * size_of(DType::kFloat32)) : nullptr;
+  for (int64_t first = 0; first < outputs; first += route.panel) {
+    const int64_t count = std::min(route.panel, outputs - first);
+    add_decode(job, call.weight,
+               call.along ? Rectangle{first, count, 0, depth} : Rectangle{0, depth, first, count},
+               route.dtype, decoded);
+    void* in_place = static_cast<std::byte*>(call.out.data) + first * size_of(call.out.dtype);
+    job.add(DenseProduct{.variant = {.kind = Kind::kDense, .dtype = route.dtype},
+                         .x = call.x.data,
+                         .weights = decoded,
+                         .across = !call.along,
+                         .out = finishes ? sums : in_place,
+                         .out_dtype = finishes ? DType::kFloat32 : call.out.dtype,
+                         .out_stride = finishes ? count : outputs,
+                         .rows = rows,
+                         .depth = depth,
+                         .outputs = count});
+    if (finishes) {
+      const FinishArguments arguments{first, count,
+                                      describe_result(call.out, call.bias, kAddToEachRow)};
+      job.launch({Kind::kFinish}, rows, arguments, {sums, call.out.data, address_of(call.bias)});
+    }
+  }
+}
+
+}  // namespace
+
+void add_product(Job& job, const ProductCall& call, const Route& route) {
+  if (route.kind == Kind::kDense) {
+    add_dense_product(job, call, route);
+    return;
+  }
+  ProductArguments arguments{};
+  arguments.rows = call.x.shape[0];
+  arguments.depth = call.x.shape[1];
+  arguments.bands = ceil_div(arguments.rows, band_height(route));
+  arguments.across = !call.along;
+  arguments.left = describe_operand({call.x}, true);
+  arguments.weight = describe_weight(*call.weight.geometry);
+  arguments.result = describe_result(call.out, call.bias, kAddToEachRow);
+  launch_product(job, route, &call.weight, arguments,
+                 {call.x.data, call.weight.bytes, call.out.data, address_of(call.bias)});
+}
+
+void add_gmm(Job& job, const GmmCall& call, const Route& route) {
+  const GmmOptions& options = call.options;
+  const auto* packed = std::get_if<Resident>(&call.rhs);
+  const auto* plain = std::get_if<Operand>(&call.rhs);
+  const int64_t rows = call.out.shape[0];
+  const int64_t height = band_height(route);
+
+  ProductArguments arguments{};
+  arguments.rows = rows;
+  arguments.depth = call.lhs.array.shape[1];
+  // Each group that has any rows may end in a short band, and so may the rows after the last.
+  arguments.bands = std::min(rows, rows / height + call.group_sizes.shape[0] + 1);
+  arguments.listed_bands = 1;
+  arguments.left = describe_operand(call.lhs, true);
+  arguments.result = describe_result(call.out, options.existing_out, kCopyOtherRows);
+  if (packed != nullptr) {
+    arguments.across = (packed->spec().axis.value_or(2) == 2) != options.transpose_rhs;
+    arguments.weight = describe_weight(*packed->geometry);
+  } else {
+    arguments.right = describe_operand(*plain, options.transpose_rhs);
+  }
+
+  BandArguments cutting{};
+  cutting.rows = rows;
+  cutting.first_local = options.group_offset;
+  cutting.locals = (packed != nullptr ? packed->spec().shape : plain->array.shape)[0];
+  cutting.height = height;
+  cutting.bands = arguments.bands;
+  launch_product(job, route, packed, arguments,
+                 {.left = call.lhs.array.data,
+                  .right = packed != nullptr ? packed->bytes : plain->array.data,
+                  .out = call.out.data,
+                  .extra = address_of(options.existing_out),
+                  .bands = add_bands(job, call.group_sizes, cutting),
+                  .left_scales = call.lhs.scales,
+                  .right_scales = packed != nullptr ? nullptr : plain->scales});
+}
+
+void add_tgmm(Job& job, const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_sizes,
+              const MutableArrayView& out, const TgmmOptions& options) {
+  ProductArguments arguments{};
+  arguments.rows = out.shape[1];
+  arguments.bands = out.shape[0];
+  arguments.listed_bands = 1;
+  arguments.sums_over_bands = 1;
+  arguments.left = describe_operand({lhs}, !options.transpose_lhs);
+  arguments.right = describe_operand({rhs}, false);
+  arguments.result = describe_result(out, options.existing_out, kAddToAll);
+
+  BandArguments cutting{};
+  cutting.rows = rhs.shape[0];
+  cutting.first_local = options.group_offset;
+  cutting.locals = cutting.bands = out.shape[0];
+  const Route route{Kind::kTiles, common_type(job.queue().backend(), {lhs}, {rhs}, 0)};
+  launch_product(job, route, nullptr, arguments,
+                 {lhs.data, rhs.data, out.data, address_of(options.existing_out),
+                  add_bands(job, group_sizes, cutting)});
+}
+
+DType common_type(Backend backend, const Operand& left, const Operand& right, int64_t depth) {
+  constexpr int64_t kDeepestInteger = (int64_t{1} << 31) / (128 * 128) - 1;
+  const DType a = left.array.dtype;
+  const DType b = right.array.dtype;
+  if (backend == Backend::kMetal) return DType::kFloat32;
+  // Bare elements fit any of the float types.
+  if (left.scales != nullptr && right.scales != nullptr) {
+    return a == DType::kInt8 && b == a && depth <= kDeepestInteger ? a : DType::kBFloat16;
+  }
+  if (left.scales != nullptr) return b;
+  return right.scales != nullptr || a == b ? a : DType::kFloat32;
+}
+
+}  // namespace packmul::detail::gpu

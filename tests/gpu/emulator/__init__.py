@@ -1,0 +1,1 @@
+"""Runs the GPU kernels, and the code that launches them, with no GPU."""

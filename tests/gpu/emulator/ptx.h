@@ -1,0 +1,29 @@
+// The PTX instructions that kernels use, as the PTX manual defines them. A name is the
+// instruction's with underscores, and the operands are in its order: build.py turns `asm` into
+// these calls.
+#pragma once
+
+namespace ptx {
+
+using Word = unsigned;
+
+void cvt_f32_f16(float& d, unsigned short a);
+void cvt_rn_f16x2_f32(Word& d, float high, float low);
+void cvt_rn_bf16x2_f32(Word& d, float high, float low);
+void fma_rn_f16x2(Word& d, Word a, Word b, Word c);
+void fma_rn_bf16x2(Word& d, Word a, Word b, Word c);
+
+/// It reads the byte, so that an address outside a buffer is caught.
+inline void prefetch_global_L2(const unsigned char* address) {
+  static_cast<void>(*static_cast<const volatile unsigned char*>(address));
+}
+
+template <class Sum>
+using Product = void(Sum& d0, Sum& d1, Sum& d2, Sum& d3, Word a0, Word a1, Word a2, Word a3,
+                     Word b0, Word b1, Sum c0, Sum c1, Sum c2, Sum c3);
+
+Product<float> mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32;
+Product<float> mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32;
+Product<Word> mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32;
+
+}  // namespace ptx
