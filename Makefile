@@ -9,9 +9,14 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 SPARE_MODEL := openai-community/gpt2
-CXX_FILES := $(shell find include src bindings tests -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find include src bindings examples tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-cpu test-cuda-source test-metal-source test-isas test-full test-peers bench lint format clean
+# A format or two for each decoder.
+SOME_FORMATS := affine4 int7 affine8 nf4 mxfp4 mxfp6_e2m3 mxfp8_e4m3 dynamic8
+OLDEST_TRANSFORMERS := 5.17
+
+.PHONY: demo test test-cpu test-cuda-source test-metal-source test-isas test-sanitizers test-package
+.PHONY: test-full test-peers test-oldest bench lint format clean
 
 demo: $(BUILD)/installed
 	packmul quantize $(DEMO_MODEL) build/demo --overwrite || \
@@ -31,11 +36,28 @@ test-cuda-source test-metal-source: test-%-source: $(BUILD)/packmul-tests $(VENV
 
 # The instruction sets that this machine lacks, under emulation. This needs x86 Debian or Ubuntu.
 test-isas: $(BUILD)/packmul-tests
-	tests/cpp/emulate $(BUILD) affine4 int7 affine8 nf4 mxfp4 mxfp6_e2m3 mxfp8_e4m3 dynamic8
+	tests/cpp/emulate $(BUILD) $(SOME_FORMATS)
 
-test-full: test-cpu test-peers
+test-sanitizers: $(VENV)/has-build
+	tests/cpp/sanitize 20 $(SOME_FORMATS)
+
+test-package: $(BUILD)/installed
+	cmake --install $(BUILD) --component cpp --prefix $(abspath build/prefix) >/dev/null
+	cmake -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH=$(abspath build/prefix) >/dev/null
+	cmake --build build/example
+	test "$$(build/example/wrap_mlx)" = "88 128"
+
+test-full: test-cpu test-oldest test-peers test-package
 	$(MAKE) -j2 --output-sync test-cuda-source test-metal-source GPU_TESTS=--every-format
 	tests/cpp/emulate $(BUILD) '*'
+	tests/cpp/sanitize 600 '*'
+	tests/install/run
+	pytest -q tests/large
+
+# The environment has the newest Transformers. This puts the oldest in front of it.
+test-oldest: $(BUILD)/installed $(VENV)/has-test
+	python -m pip install --quiet --upgrade --target build/oldest 'transformers==$(OLDEST_TRANSFORMERS).*'
+	PYTHONPATH=$(abspath build/oldest) pytest -q
 
 # Against the live tools, with a real model.
 test-peers: $(BUILD)/installed $(VENV)/has-test $(VENV)/has-peers
@@ -69,7 +91,7 @@ $(VENV)/has-%: requirements/%.txt | $(VENV)/pyvenv.cfg
 
 # An editable install, whose build folder also serves the C++ tests and clang-tidy.
 $(BUILD)/installed: $(VENV)/has-build pyproject.toml CMakeLists.txt bindings/CMakeLists.txt cmake/* \
-                    $(filter-out tests/%,$(CXX_FILES))
+                    $(filter-out examples/% tests/%,$(CXX_FILES))
 	@echo "Building packmul; the first time takes a few minutes."
 	python -m pip install --quiet --no-build-isolation --editable '.[peft]' \
 	  --config-settings build-dir=$(BUILD)

@@ -10,16 +10,18 @@
 #include "arrays.h"
 #include "base/check.h"
 #include "gpu.h"
+#include "interruptible.h"
 #include "layout/spec_record.h"
 #include "names.h"
 #include "packmul/packmul.h"
 #include "spec.h"
+#include "tensor/concatenation.h"
 
 namespace packmul::bindings {
 namespace {
 
 using namespace nb::literals;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using Unlocked = nb::call_guard<Interruptible>;
 
 std::pair<std::string, NumPy> hand_over(const QuantizedTensor& q) {
   const Array text = detail::spec_record(q.packed().spec()).finish();
@@ -31,7 +33,7 @@ std::pair<std::string, NumPy> hand_over(const QuantizedTensor& q) {
 
 template <class Function>
 auto unlocked(const Function& function) {
-  const nb::gil_scoped_release release;
+  const Interruptible scope;
   return function();
 }
 
@@ -97,6 +99,23 @@ void bind_quantizing(nb::module_& m) {
 }
 
 void bind_layouts(nb::module_& m) {
+  m.def(
+      "concatenate",
+      [](const nb::iterable& slabs, int64_t length) {
+        std::optional<detail::Concatenation> whole;
+        for (const nb::handle each : slabs) {
+          const auto [spec, bytes] = nb::cast<std::pair<Spec, Input>>(each);
+          const QuantizedTensor slab = borrow(spec, bytes);
+          if (whole) {
+            whole->add(slab.packed());
+          } else {
+            whole.emplace(slab.packed(), length);
+          }
+        }
+        if (!whole) detail::fail("concatenate", "there are no slabs");
+        return hand_over(whole->finish());
+      },
+      "slabs"_a, "length"_a);
   m.def(
       "codes",
       [](const Spec& spec, const Input& bytes) { return to_numpy(borrow(spec, bytes).codes()); },

@@ -8,6 +8,7 @@
 #include <limits>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "base/check.h"
@@ -52,6 +53,8 @@ State& state() {
                                                            state().pool = new Pool;
                                                          });
 
+thread_local Polling* polling = nullptr;
+
 class Loop {
  public:
   Loop(int64_t count, int threads, void (*task)(const void*, int64_t), const void* context)
@@ -87,12 +90,15 @@ class Loop {
   }
 
   void attempt(int64_t i) {
+    int64_t failed = -1;  // an interruption comes before every task
     try {
+      Polling::poll_if_due();
+      failed = i;
       task_(context_, i);
     } catch (...) {
       const std::scoped_lock lock(failing_);
-      if (i < first_failure_) {
-        first_failure_ = i;
+      if (failed < first_failure_) {
+        first_failure_ = failed;
         error_ = std::current_exception();
       }
     }
@@ -109,6 +115,17 @@ class Loop {
 
 }  // namespace
 
+Polling::Polling(void (*poll)()) : poll_(poll), outer_(std::exchange(polling, this)) {}
+
+Polling::~Polling() { polling = outer_; }
+
+void Polling::poll_if_due() {
+  constexpr std::chrono::milliseconds kPeriod{100};
+  if (polling == nullptr || std::chrono::steady_clock::now() - polling->last_ < kPeriod) return;
+  polling->poll_();
+  polling->last_ = std::chrono::steady_clock::now();
+}
+
 void share_threads(OpenMp runtime) {
   state().omp_max_threads = runtime.max_threads;
   if (!state().forked) state().omp_parallel = runtime.parallel;
@@ -117,7 +134,10 @@ void share_threads(OpenMp runtime) {
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
   const int threads = count > 1 ? get_num_threads() : 1;
   if (threads == 1) {
-    for (int64_t i = 0; i < count; ++i) task(context, i);
+    for (int64_t i = 0; i < count; ++i) {
+      Polling::poll_if_due();
+      task(context, i);
+    }
     return;
   }
   Loop loop(count, threads, task, context);

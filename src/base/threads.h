@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 
 #include "base/memory.h"
@@ -17,6 +18,23 @@ struct OpenMp {
 /// Runs loops on that runtime's threads from now on, so that two pools never spin against each
 /// other. A forked child goes back to our own pool: GNU's runtime hangs there.
 void share_threads(OpenMp runtime);
+
+/// While this lives, the loops of the thread that made it call `poll` on that thread, between
+/// tasks and about ten times a second. What it throws ends the loop.
+class Polling {
+ public:
+  explicit Polling(void (*poll)());
+  Polling(const Polling&) = delete;
+  Polling& operator=(const Polling&) = delete;
+  ~Polling();
+
+  static void poll_if_due();
+
+ private:
+  void (*poll_)();
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+  Polling* outer_;
+};
 
 void run_tasks(int64_t count, void (*task)(const void* context, int64_t index),
                const void* context);

@@ -21,13 +21,15 @@ const std::vector<const Kernels*>& runnable() {
     return std::vector{&avx512_vnni_kernels(), &avx512_kernels()};
 #else
     std::vector<const Kernels*> found;
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(PACKMUL_NO_AVX)
     // Every CPU with both of these has F16C too.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifndef PACKMUL_NO_AVX512
       if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
         if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512_vnni_kernels());
         found.push_back(&avx512_kernels());
       }
+#endif
       found.push_back(&avx2_kernels());
     }
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)

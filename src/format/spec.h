@@ -29,6 +29,8 @@ struct Spec {
   bool own_table = false;
   bool own_nested_table = false;
 
+  bool operator==(const Spec&) const = default;
+
   ScaleType scale_type() const;
   /// The tensor's shape with the count of groups on the axis, or just that count.
   Shape scale_shape() const;

@@ -125,15 +125,18 @@ void Packed::read_codes(Panel panel, int lane, int64_t column, int64_t count,
   });
 }
 
+std::shared_ptr<std::byte> allocate_packed(const Geometry& geometry) {
+  std::shared_ptr<std::byte> buffer = allocate(geometry.nbytes);
+  std::memset(buffer.get(), 0, geometry.codes_at);
+  std::memset(buffer.get() + geometry.nbytes - kLineBytes, 0, kLineBytes);
+  return buffer;
+}
+
 QuantizedTensor pack(const Parts& parts) {
   const Spec& spec = parts.spec;
   auto geometry = std::make_shared<const Geometry>(spec);
-  const std::shared_ptr<std::byte> buffer = allocate(geometry->nbytes);
+  const std::shared_ptr<std::byte> buffer = allocate_packed(*geometry);
   std::byte* bytes = buffer.get();
-  // Gaps are zeroed, so that equal tensors are equal bytes.
-  std::memset(bytes, 0, geometry->codes_at);
-  std::memset(bytes + geometry->nbytes - kLineBytes, 0, kLineBytes);
-
   store(bytes, 0, parts.constants);
   if (spec.own_table) store(bytes + geometry->table_at, 0, parts.table);
   if (spec.own_nested_table) store(bytes + geometry->nested_table_at, 0, parts.nested_table);

@@ -37,6 +37,9 @@ class Packed {
   std::shared_ptr<const std::byte> bytes_;
 };
 
+/// Only the codes are left uninitialized. Gaps are zeroed, so that equal tensors are equal bytes.
+std::shared_ptr<std::byte> allocate_packed(const Geometry& geometry);
+
 QuantizedTensor pack(const Parts& parts);
 
 Parts unpack(const Packed& packed);

@@ -11,3 +11,10 @@ add_executable(packmul_tests ${sources})
 packmul_internal(packmul_tests)
 target_link_libraries(packmul_tests PRIVATE packmul GTest::gtest_main Threads::Threads)
 add_test(NAME packmul_tests COMMAND packmul_tests --gtest_brief=1)
+
+if(PACKMUL_FUZZER)
+  add_executable(fuzz_layouts fuzz_layouts.cpp)
+  target_compile_options(fuzz_layouts PRIVATE -fsanitize=fuzzer)
+  # libFuzzer itself may be built on GNU's library.
+  target_link_libraries(fuzz_layouts PRIVATE packmul -fsanitize=fuzzer stdc++)
+endif()

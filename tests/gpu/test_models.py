@@ -1,10 +1,13 @@
 import copy
+import functools
 
 import peft
 import pytest
 import torch
+
+import tiny_models
 from support import CHECKPOINTS
-from tiny_models import IDS, load_exact, logits, save_model
+from tiny_models import IDS, logits, save_model
 
 
 @pytest.fixture(scope="module")
@@ -15,6 +18,10 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="module")
 def mixtral(tmp_path_factory):
     return save_model("mixtral", tmp_path_factory.mktemp("mixtral"))
+
+
+# On a GPU, Transformers would fetch kernels of its own from the Hub.
+load_exact = functools.partial(tiny_models.load_exact, use_kernels=False)
 
 
 def assert_same_logits(model, expected, device):
