@@ -11,6 +11,7 @@
 
 #include "arrays.h"
 #include "base/check.h"
+#include "calibration.h"
 #include "layout/spec_record.h"
 #include "packmul/packmul.h"
 #include "spec.h"
@@ -20,14 +21,6 @@ namespace {
 
 using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-std::pair<std::string, NumPy> hand_over(const QuantizedTensor& q) {
-  const Array text = detail::spec_record(q.packed().spec()).finish();
-  // PyTorch has no read-only tensors.
-  auto* bytes = const_cast<std::byte*>(q.packed().at(0));  // NOLINT(*-const-cast)
-  return {std::string(text.data<char>(), text.size()),
-          NumPy(bytes, {static_cast<size_t>(q.nbytes())}, owner_of(q), {}, nb::dtype<int8_t>())};
-}
 
 template <class Function>
 auto unlocked(const Function& function) {
@@ -258,6 +251,7 @@ NB_MODULE(_core, m) {
   nb::register_exception_translator(translate_type_error);
   bind_descriptions(m);
   bind_quantizing(m);
+  bind_calibration(m);
   bind_layouts(m);
   bind_operations(m);
   bind_grouped(m);

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <utility>
 
 #include "arrays.h"
 #include "base/check.h"
+#include "layout/spec_record.h"
 #include "tensor/packed.h"
 
 namespace packmul::bindings {
@@ -27,6 +29,15 @@ inline QuantizedTensor borrow(const Spec& spec, const Input& bytes) {
   }
   const std::shared_ptr<const std::byte> unowned(std::shared_ptr<void>(), data);
   return QuantizedTensor(std::make_shared<const detail::Packed>(spec.geometry, unowned));
+}
+
+/// The text of its spec, and its bytes.
+inline std::pair<std::string, NumPy> hand_over(const QuantizedTensor& q) {
+  const Array text = detail::spec_record(q.packed().spec()).finish();
+  // PyTorch has no read-only tensors.
+  auto* bytes = const_cast<std::byte*>(q.packed().at(0));  // NOLINT(*-const-cast)
+  return {std::string(text.data<char>(), text.size()),
+          NumPy(bytes, {static_cast<size_t>(q.nbytes())}, owner_of(q), {}, nb::dtype<int8_t>())};
 }
 
 }  // namespace packmul::bindings

@@ -1,6 +1,6 @@
 """The C++ library. Arrays are contiguous: NumPy's, with bfloat16 as uint16, or DLPack capsules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, final
 
 from numpy.typing import NDArray
@@ -56,6 +56,12 @@ def find_format(name: str) -> Format: ...
 def formats() -> list[Format]: ...
 def layouts() -> list[str]: ...
 def quantize(w: _Array, format: str, options: Options) -> _Packed: ...
+def quantize_calibrated(
+    w: _Array,
+    format: str,
+    options: Options,
+    statistics: Callable[[int], tuple[_Array, _Array, _Array] | None],
+) -> _Packed: ...
 def fake_quantize(x: _Array, format: str, options: Options, out: _Array) -> None: ...
 def fake_quantize_backward(
     x: _Array, grad: _Array, format: str, options: Options, role: str, out: _Array

@@ -1,9 +1,11 @@
 #include "encode/groups.h"
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "encode/brevitas.h"
+#include "encode/search.h"
 
 namespace packmul::detail {
 namespace {
@@ -18,16 +20,16 @@ struct Work {
 };
 
 template <class Visit>
-void for_each_group(const Spec& spec, const ArrayView& w, const Visit& visit) {
+void for_each_group(const Spec& spec, const ArrayView& w, GroupRange groups, const Visit& visit) {
   const Grouping grouping(spec);
   const int64_t longest = std::min(grouping.size, grouping.length);
-  parallel_ranges(grouping.count(), longest, [&](int64_t begin, int64_t end) {
+  parallel_ranges(groups.end - groups.begin, longest, [&](int64_t begin, int64_t end) {
     std::vector<float> values(longest);
     std::vector<float> floats(longest);
     std::vector<uint8_t> codes(longest);
     Slice slice;
     int64_t left_in_line = 0;
-    for (int64_t index = begin; index < end; ++index) {
+    for (int64_t index = groups.begin + begin; index < groups.begin + end; ++index) {
       // Finding a group takes divisions, which stepping along a contiguous line avoids.
       if (left_in_line > 0) {
         slice = {slice.first + slice.count, std::min(longest, left_in_line)};
@@ -39,10 +41,16 @@ void for_each_group(const Spec& spec, const ArrayView& w, const Visit& visit) {
         }
       }
       read_floats(w.data, w.dtype, slice, values.data());
-      const Group group = measure(std::span(values).first(slice.count));
+      Group group = measure(std::span(values).first(slice.count));
+      group.first = slice.first;
       visit(Work{index, slice, group, codes.data(), floats.data()});
     }
   });
+}
+
+template <class Visit>
+void for_each_group(const Spec& spec, const ArrayView& w, const Visit& visit) {
+  for_each_group(spec, w, {0, Grouping(spec).count()}, visit);
 }
 
 [[noreturn]] void refuse_non_finite(const Spec& spec, const Work& work) {
@@ -135,6 +143,46 @@ Parts encode(const Encoding& encoding, const ArrayView& w) {
       store_scale(type, parts.offsets.data(), work.index, scaling.offset);
   });
   return parts;
+}
+
+Parts encode_by_default(const Encoding& encoding, const ArrayView& w, bool double_quant) {
+  Encoding usual = encoding;
+  usual.encoder = encoding.default_encoder;
+  Parts parts = encode(usual, w);
+  if (double_quant) nest_scales(usual, parts);
+  return parts;
+}
+
+void improve(const Encoding& encoding, const ArrayView& w, GroupRange groups, Parts& parts) {
+  const Spec& spec = parts.spec;
+  const ScaleType type = spec.scale_type();
+  const bool has_offset = spec.format->has_offset();
+  const Codebook& nested_book = codebook_of(find_format("dynamic8"));
+  ScaleDecoder read = scale_decoder(parts);
+  read.constants.tensor_scale = 1;  // a `Scaling` leaves it out
+  for_each_group(spec, w, groups, [&](const Work& work) {
+    if (!is_finite(work.group)) return;
+    const Slice& slice = work.slice;
+    std::optional<NestedScales> nested;
+    if (type == ScaleType::kNested) {
+      nested = {&nested_book, &parts.nested_table,
+                parts.nested_scales.data<float>()[work.index / spec.nested_group_size],
+                parts.constants.nested_offset};
+    }
+
+    uint8_t* codes = parts.codes.data<uint8_t>() + slice.first;
+    for (int64_t i = 0; i < slice.count; ++i) work.codes[i] = codes[i * slice.stride];
+    const Scaling stored{read(parts.scales.data(), work.index, work.index),
+                         has_offset ? read(parts.offsets.data(), work.index, work.index) : 0};
+    const Scaling found = search(encoding, work.group, stored, work.codes, nested);
+    for (int64_t i = 0; i < slice.count; ++i) codes[i * slice.stride] = work.codes[i];
+    if (!nested) {
+      store_scale(type, parts.scales.data(), work.index, found.scale);
+    } else if (found.scale != stored.scale) {
+      store(parts.scales.data(), work.index, nested->code(found.scale));
+    }
+    if (has_offset) store_scale(type, parts.offsets.data(), work.index, found.offset);
+  });
 }
 
 void simulate(const Encoding& encoding, const ArrayView& x, void* out) {

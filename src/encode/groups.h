@@ -18,6 +18,18 @@ inline bool is_finite(const Group& group) { return !std::isnan(group.amax); }
 /// Codes and scales for all of `w`, before any double quantization.
 Parts encode(const Encoding& encoding, const ArrayView& w);
 
+/// What `search` starts from: the result of the format's default method.
+Parts encode_by_default(const Encoding& encoding, const ArrayView& w, bool double_quant);
+
+struct GroupRange {
+  int64_t begin;
+  int64_t end;
+};
+
+/// Searches for better scales and codes for some groups of `parts`, within its tensor-wide and
+/// second-level scales.
+void improve(const Encoding& encoding, const ArrayView& w, GroupRange groups, Parts& parts);
+
 /// The values that `x` would decode to. `out` has its type and shape.
 void simulate(const Encoding& encoding, const ArrayView& x, void* out);
 

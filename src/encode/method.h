@@ -7,6 +7,7 @@
 #include <span>
 #include <string_view>
 
+#include "encode/importance.h"
 #include "format/parts.h"
 #include "packmul/quantize.h"
 
@@ -37,6 +38,7 @@ struct Group {
   float low;
   float high;
   float amax;
+  int64_t first = 0;  ///< The position in its tensor of the first value.
 };
 
 /// A group's scale and offset as numbers, before they are narrowed to their stored type.
@@ -54,12 +56,15 @@ using Encoder = Scaling(const Encoding& encoding, const Group& group, uint8_t* c
 struct Encoding {
   Spec spec;
   Encoder* encoder = nullptr;
+  /// That of the format's default method, which `search` starts from.
+  Encoder* default_encoder = nullptr;
   ScaleRule scale_rule = ScaleRule::kFloor;
   bool grid_rounding = false;
   /// Whether a group with NaN or Inf gets a NaN scale, rather than being an error.
   bool allows_nan = false;
   Constants constants;
   const Codebook* codebook = nullptr;
+  Importance importance = {};  ///< For `search`.
 
   const Format& format() const { return *spec.format; }
   /// Rounds to the input's type, for tools that compute in it.
@@ -81,6 +86,7 @@ Encoder encode_mx_mlx;
 Encoder encode_nvfp4_torchao;
 Encoder encode_nvfp4_mlx;
 Encoder encode_brevitas;
+Encoder encode_search;
 
 const Codebook& codebook_of(const Format& format);
 

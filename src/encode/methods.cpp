@@ -27,17 +27,23 @@ const std::vector<Method>& all_methods() {
       {Family::kAffine, "metal", encode_affine_metal},
       {Family::kAffine, "torchao", encode_affine_torchao},
       {Family::kAffine, "brevitas", encode_brevitas, {"floor", "ceil", "round"}},
+      {Family::kAffine, "search", encode_search},
       {Family::kInteger, "absmax", encode_absmax},
       {Family::kInteger, "aqt", encode_aqt},
       {Family::kInteger, "brevitas", encode_brevitas},
+      {Family::kInteger, "search", encode_search},
       {Family::kCodebook, "bitsandbytes", encode_codebook},
+      {Family::kCodebook, "search", encode_search},
       {Family::kMx, "ocp", encode_mx_ocp, {"floor", "ceil", "even", "rceil"}},
       {Family::kMx, "torchao", encode_mx_ocp, {"floor", "ceil", "even", "rceil"}},
       {Family::kMx, "mlx", encode_mx_mlx},
       {Family::kMx, "brevitas", encode_brevitas, {"floor", "ceil", "round"}},
+      {Family::kMx, "search", encode_search},
       {Family::kNvfp4, "torchao", encode_nvfp4_torchao},
       {Family::kNvfp4, "mlx", encode_nvfp4_mlx},
+      {Family::kNvfp4, "search", encode_search},
       {Family::kFp8, "absmax", encode_absmax},
+      {Family::kFp8, "search", encode_search},
   };
   return all;
 }
@@ -100,11 +106,15 @@ Encoding make_encoding(std::string_view op, const ArrayView& w, std::string_view
   Encoding encoding{
       .spec = make_spec(op, format, w.shape, w.dtype, options.group_size, options.axis),
       .encoder = method.encoder,
+      .default_encoder = find_method(op, format, "").encoder,
       .scale_rule = find_scale_rule(op, method, format, options.scale_rule),
       .allows_nan = format.has_nan_scale(),
       .constants = {}};
 
   if (format.family == Family::kCodebook) {
+    if (method.encoder == encode_search && !options.rounding.empty()) {
+      fail(op, "method 'search' takes no rounding");
+    }
     encoding.codebook = &codebook_of(format);
     constexpr std::array<std::string_view, 2> kRoundings{"nearest", "grid"};
     encoding.grid_rounding =
@@ -119,6 +129,7 @@ Encoding make_encoding(std::string_view op, const ArrayView& w, std::string_view
   } else if (options.tensor_scale) {
     fail(op, "tensor_scale is for nvfp4, not ", format.name);
   }
+  if (method.encoder == encode_search) encoding.importance = guess_importance(encoding.spec, w);
   return encoding;
 }
 

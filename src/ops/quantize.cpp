@@ -24,6 +24,12 @@ void check_like(const ArrayView& x, std::string_view what, DType dtype, const Sh
 QuantizedTensor quantize(const ArrayView& w, std::string_view format,
                          const QuantizeOptions& options) {
   const detail::Encoding encoding = detail::make_encoding("quantize", w, format, options);
+  if (options.double_quant && encoding.encoder == detail::encode_search) {
+    // Which scales a group can have is known only once they have been nested.
+    detail::Parts parts = detail::encode_by_default(encoding, w, true);
+    detail::improve(encoding, w, {0, parts.scales.size()}, parts);
+    return detail::pack(parts);
+  }
   detail::Parts parts = detail::encode(encoding, w);
   if (options.double_quant) detail::nest_scales(encoding, parts);
   return detail::pack(parts);

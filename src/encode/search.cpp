@@ -1,0 +1,319 @@
+// Each lane of a vector tries one scale and offset on the whole group: it rounds the values, refits
+// the two by least squares, and narrows them to their stored type. Lanes never mix and every sum
+// runs in the order of the values, so the width of the CPU's vectors can't show in the result.
+#include "encode/search.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <type_traits>
+#include <vector>
+
+#include "encode/elements.h"
+#include "encode/entries.h"
+
+namespace packmul::detail {
+namespace {
+
+constexpr int kLanes = 16;
+using Lanes = std::array<float, kLanes>;
+
+// A long table is looked up in one lane at a time, and has little to gain, so it uses only some.
+template <class Entries>
+constexpr int kTrials = std::is_same_v<Entries, ListedEntries<256>> ? 6 : kLanes;
+
+struct Trials {
+  Lanes scales{};
+  Lanes offsets{};
+  Lanes errors{};
+};
+
+struct Problem {
+  const Encoding& encoding;
+  const Group& group;
+  std::span<const float> weights;
+  const NestedScales* nested;
+};
+
+// Rounds scales or offsets to the nearest that can be stored.
+PACKMUL_INLINE void narrow(const Problem& problem, Lanes& lanes) {
+  const auto each = [&](auto nearest) PACKMUL_INLINE_LAMBDA {
+    for (float& value : lanes) value = nearest(value);
+  };
+  if (const NestedScales* nested = problem.nested) {
+    each([=](float v) { return nested->scale(nested->code(v)); });
+    return;
+  }
+  switch (problem.encoding.spec.scale_type()) {
+    case ScaleType::kFloat16: each([](float v) { return from_f16(to_f16(v)); }); break;
+    case ScaleType::kBFloat16: each([](float v) { return from_bf16(to_bf16(v)); }); break;
+    case ScaleType::kE8M0:
+      each([](float v) { return power_of_two(std::min(exponent_of(v * (4.0F / 3)), 127)); });
+      break;
+    case ScaleType::kE4M3:
+      each([](float v) { return kFloat8.decode(kFloat8.encode(std::abs(v), kLargestE4M3)); });
+      break;
+    default: break;
+  }
+}
+
+// One step of Lloyd's method. The errors are those of the new scales with the old scales' codes.
+// Sums are of residuals, not of values, because at 8 bits the difference would be lost to rounding.
+template <bool kHasOffset, class Entries>
+PACKMUL_ALSO_FOR_AVX2 Trials refit(const Problem& problem, Entries entries, Trials from) {
+  const float unit = problem.encoding.constants.tensor_scale;
+  narrow(problem, from.scales);
+  if constexpr (kHasOffset) narrow(problem, from.offsets);
+  Lanes scales;
+  Lanes inverses;
+  for (int t = 0; t < kLanes; ++t) {
+    scales[t] = from.scales[t] * unit;
+    inverses[t] = 1 / scales[t];
+  }
+
+  // Weighted sums over the group, of entries `q` and residuals `r`.
+  float total = 0;
+  Lanes q{};
+  Lanes r{};
+  Lanes qq{};
+  Lanes qr{};
+  Lanes rr{};
+  for (size_t i = 0; i < problem.weights.size(); ++i) {
+    const float value = problem.group.values[i];
+    const float weight = problem.weights[i];
+    total += weight;
+#pragma GCC unroll 4  // fewer than all, or GCC unrolls them before it can vectorize them
+    for (int t = 0; t < kTrials<Entries>; ++t) {
+      const float shifted = kHasOffset ? value - from.offsets[t] : value;
+      const float entry = entries.entry(shifted * inverses[t]);
+      const float residual = shifted - entry * scales[t];
+      if constexpr (kHasOffset) {
+        q[t] += weight * entry;
+        r[t] += weight * residual;
+      }
+      qq[t] += (weight * entry) * entry;
+      qr[t] += (weight * entry) * residual;
+      rr[t] += (weight * residual) * residual;
+    }
+  }
+
+  Trials to;
+  for (int t = 0; t < kLanes; ++t) {
+    const float mean = q[t] / total;
+    const float spread = qq[t] - mean * q[t];
+    const float change = (qr[t] - mean * r[t]) / spread;
+    to.scales[t] = from.scales[t] + (spread > 1e-5F * qq[t] ? change / unit : 0);
+  }
+  narrow(problem, to.scales);
+  if constexpr (kHasOffset) {
+    for (int t = 0; t < kLanes; ++t) {
+      to.offsets[t] = from.offsets[t] + (r[t] - (to.scales[t] - scales[t]) * q[t]) / total;
+    }
+    narrow(problem, to.offsets);
+  }
+  for (int t = 0; t < kLanes; ++t) {
+    const float ds = to.scales[t] * unit - scales[t];
+    const float db = to.offsets[t] - from.offsets[t];
+    const float error =
+        rr[t] + ds * (ds * qq[t] - 2 * qr[t]) + db * (db * total + 2 * (ds * q[t] - r[t]));
+    to.errors[t] = error < kInfinity ? error : kInfinity;
+  }
+  return to;
+}
+
+void keep_better(Trials& best, const Trials& next) {
+  for (int t = 0; t < kLanes; ++t) {
+    const bool better = next.errors[t] < best.errors[t];
+    best.scales[t] = better ? next.scales[t] : best.scales[t];
+    best.offsets[t] = better ? next.offsets[t] : best.offsets[t];
+    best.errors[t] = better ? next.errors[t] : best.errors[t];
+  }
+}
+
+// A longer group has rarer extremes, and gains from clipping more of them. For 64 values this is 1.
+float steps_worth_clipping(const Group& group) {
+  return static_cast<float>(std::bit_width(group.values.size())) / 7;
+}
+
+// Where to look. Each round starts a trial in each lane, which then polishes its best one.
+struct Sweep {
+  int rounds = 1;
+  int polishes = 0;
+  /// Without offsets, multiples of the scale that puts the largest magnitude on the largest entry.
+  float least = 1;
+  float most = 1;
+  /// Where a table is lopsided about zero, a negative scale is as good as a second table.
+  bool both_signs = false;
+};
+
+Sweep sweep_for(const Problem& problem) {
+  const Format& format = problem.encoding.format();
+  const float top = format.largest;
+  // A float's entries are closer together below its last binade, so its scale may gain by growing.
+  switch (format.family) {
+    case Family::kAffine: return {4, 1};
+    case Family::kInteger:
+      return {4, 1, top / (top + 2.5F * steps_worth_clipping(problem.group)), 1 + 0.5F / (top + 1),
+              true};
+    case Family::kMx: return {1, 0, 0.5F, 2};
+    case Family::kNvfp4: return {1, 0, 0.75F, 1.7F};
+    case Family::kFp8: return {2, 0, 1, 2};
+    case Family::kCodebook: break;
+  }
+  if (format.bits == 8) return {1, 0, 0.97F, 1.03F};
+  if (format.name == "fp4") return {2, 0, 0.75F, 1.7F};
+  return {2, 0, 0.8F, 1.55F, problem.nested == nullptr};  // nested scales lie around their mean
+}
+
+// Over four rounds, each end of the grid takes 8 places, from half a step outside the values to
+// most of a step inside. A lane's rounds lie far apart, so that neighbours don't compete for it.
+Trials affine_starts(const Problem& problem, int round) {
+  const Group& group = problem.group;
+  const float steps = problem.encoding.format().largest;
+  const float range = group.high - group.low;
+  const float reach = range * std::min(steps_worth_clipping(group) / steps, 0.4F);
+  const auto inward = [=](int place) { return reach * (static_cast<float>(place) - 2.7F) / 5.4F; };
+  Trials trials;
+  for (int t = 0; t < kLanes; ++t) {
+    const float below = inward(t % 4 + round % 2 * 4);
+    const float above = inward(t / 4 + round / 2 * 4);
+    trials.scales[t] = (range - below - above) / steps;
+    trials.offsets[t] = group.low + below;
+  }
+  return trials;
+}
+
+Trials scale_starts(const Problem& problem, const Sweep& sweep, int lanes, int round) {
+  const Encoding& encoding = problem.encoding;
+  const int per_sign = sweep.both_signs ? sweep.rounds / 2 : sweep.rounds;
+  const float peak = round < per_sign ? problem.group.amax : -problem.group.amax;
+  const float full = peak / encoding.format().largest / encoding.constants.tensor_scale;
+  const float pace = (sweep.most - sweep.least) / static_cast<float>(per_sign * lanes - 1);
+  const int first = round % per_sign * lanes;
+  Trials trials;
+  for (int t = 0; t < kLanes; ++t) {
+    trials.scales[t] = full * (sweep.least + pace * static_cast<float>(first + t));
+  }
+  return trials;
+}
+
+template <bool kHasOffset, class Entries>
+Scaling best_scaling(const Problem& problem, const Entries& entries) {
+  const Sweep sweep = sweep_for(problem);
+  const auto attempt = [&](int round) {
+    return refit<kHasOffset>(problem, entries,
+                             kHasOffset ? affine_starts(problem, round)
+                                        : scale_starts(problem, sweep, kTrials<Entries>, round));
+  };
+  Trials best = attempt(0);
+  for (int round = 1; round < sweep.rounds; ++round) keep_better(best, attempt(round));
+  for (int i = 0; i < sweep.polishes; ++i) {
+    keep_better(best, refit<kHasOffset>(problem, entries, best));
+  }
+  const float* errors = best.errors.data();
+  const auto lane = std::min_element(errors, errors + kTrials<Entries>) - errors;
+  return {best.scales[lane], best.offsets[lane]};
+}
+
+// Sums of squared errors, from the decoder's own arithmetic.
+struct Errors {
+  double weighted = 0;
+  double plain = 0;
+  double narrowed = 0;  ///< Plain, once the values are rounded to the tensor's type.
+};
+
+float as_output(const Encoding& encoding, float decoded) {
+  const float narrowed = encoding.narrow(decoded);
+  if (!std::isinf(narrowed)) return narrowed;
+  float saturated = decoded;
+  saturate(encoding.spec.dtype, &saturated, 1);
+  return saturated;
+}
+
+Errors errors_of(const Problem& problem, Scaling scaling, const uint8_t* codes) {
+  const Encoding& encoding = problem.encoding;
+  const Format& format = encoding.format();
+  const float scale = scaling.scale * encoding.constants.tensor_scale;
+  Errors errors;
+  for (size_t i = 0; i < problem.weights.size(); ++i) {
+    const float decoded = format.table[codes[i]] * scale + scaling.offset;
+    const double error = double{decoded} - problem.group.values[i];
+    const double narrowed = double{as_output(encoding, decoded)} - problem.group.values[i];
+    errors.weighted += problem.weights[i] * (error * error);
+    errors.plain += error * error;
+    errors.narrowed += narrowed * narrowed;
+  }
+  return errors;
+}
+
+// A weight that stands far out of its group was put there for a reason, and should not be clipped.
+// In SmolLM2-135M and GPT-2, errors cost 3 times the usual at 3 to 4 times the group's RMS, and
+// over 10 times beyond.
+void favour_outliers(const Group& group, std::span<float> weights) {
+  float squares = 0;
+  for (const float value : group.values) squares += value * value;
+  if (!std::isnormal(squares)) return;
+  const float inverse = 1 / std::sqrt(squares / static_cast<float>(weights.size()));
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const float excess = std::abs(group.values[i]) * inverse - 2.8F;
+    weights[i] += excess > 0 ? 6 * excess * excess : 0;
+  }
+}
+
+Scaling round_by_best(const Problem& problem, uint8_t* codes) {
+  const Encoding& encoding = problem.encoding;
+  return with_entries(encoding, [&]<class Entries>(const Entries entries) {
+    Scaling best{};
+    if constexpr (std::is_same_v<Entries, IntegerEntries>) {
+      best = encoding.format().has_offset() ? best_scaling<true>(problem, entries)
+                                            : best_scaling<false>(problem, entries);
+    } else {
+      best = best_scaling<false>(problem, entries);
+    }
+    const float inverse = 1 / (best.scale * encoding.constants.tensor_scale);
+    std::transform(problem.group.values.begin(), problem.group.values.end(), codes,
+                   [=](float w) { return entries.code((w - best.offset) * inverse); });
+    return best;
+  });
+}
+
+}  // namespace
+
+Scaling search(const Encoding& encoding, const Group& group, Scaling stored, uint8_t* codes,
+               const std::optional<NestedScales>& nested) {
+  // A scale that overflowed is the caller's to report.
+  if (group.amax == 0 || std::isinf(stored.scale) || std::isinf(stored.offset)) return stored;
+  const Importance& importance = encoding.importance;
+  std::vector<float> weights(group.values.size(), 1);
+  if (!importance.columns.empty()) {
+    importance.read({group.first, std::ssize(weights)}, weights.data());
+  }
+  if (!importance.measured) favour_outliers(group, weights);
+  const Problem problem{encoding, group, weights, nested ? &*nested : nullptr};
+
+  constexpr int kAttempts = 3;
+  std::vector<uint8_t> new_codes(weights.size());
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    const Scaling found = round_by_best(problem, new_codes.data());
+    const Errors before = errors_of(problem, stored, codes);
+    const Errors after = errors_of(problem, found, new_codes.data());
+    if (!(after.weighted < before.weighted)) break;
+    if (importance.measured || (after.plain <= before.plain && after.narrowed <= before.narrowed)) {
+      std::ranges::copy(new_codes, codes);
+      return found;
+    }
+    // The guess asked too much of the other values.
+    for (float& weight : weights) weight = std::sqrt(weight);
+  }
+  return stored;
+}
+
+Scaling encode_search(const Encoding& encoding, const Group& group, uint8_t* codes) {
+  const Scaling usual = encoding.default_encoder(encoding, group, codes);
+  const DType type = encoding.spec.scale_dtype;
+  return search(encoding, group, {round_to(type, usual.scale), round_to(type, usual.offset)},
+                codes);
+}
+
+}  // namespace packmul::detail
