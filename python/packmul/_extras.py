@@ -8,7 +8,12 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_PACKAGES = {"torch": ["torch"], "transformers": ["torch", "transformers"], "peft": ["peft"]}
+_PACKAGES = {
+    "torch": ["torch"],
+    "transformers": ["torch", "transformers"],
+    "peft": ["peft"],
+    "plot": ["matplotlib"],
+}
 
 
 def load(module: str, *, needs: str, purpose: str) -> ModuleType:

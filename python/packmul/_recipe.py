@@ -2,16 +2,17 @@
 
 import difflib
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from packmul import _core
-from packmul._arrays import Array, as_numpy
+from packmul._arrays import Array, as_numpy, to_core
 from packmul._functions import quantize
+from packmul._options import make_options
 from packmul._tensor import QuantizedTensor
 
 DEFAULT_FORMAT = "affine4"
@@ -23,6 +24,9 @@ _ROUTERS = ("*.gate", "*.gate.*", "*.router", "*.router.*", "*.shared_expert_gat
 _TASK_HEADS = ("score", "classifier", "classifier.*", "qa_outputs")
 # Rows are padded to 32 codes, so narrower ones would hardly shrink.
 _NARROWEST_ROW = 16
+
+# A matrix's order, feedback and importance: the C++ library's `InputStatistics`.
+Statistics: TypeAlias = tuple[Array, Array, Array]
 
 
 class Role(enum.Enum):
@@ -51,9 +55,19 @@ class Choice:
             raise ValueError(f"a layer's groups run along axis -1 or None, not {self.axis}")
         quantize(np.zeros((1, 1), np.float32), **vars(self))  # bad options fail before any work
 
-    def apply(self, name: str, weight: Array) -> QuantizedTensor:
+    def apply(
+        self, name: str, weight: Array, statistics: Callable[[int], Statistics | None] | None = None
+    ) -> QuantizedTensor:
+        """To calibrate, `statistics` gives those of each matrix of `weight`, by its index."""
         try:
-            q = quantize(weight, **vars(self))
+            if statistics is None:
+                q = quantize(weight, **vars(self))
+            else:
+                options = make_options(**{k: v for k, v in vars(self).items() if k != "format"})
+                values = to_core(weight, "the weight")
+                q = QuantizedTensor(
+                    *_core.quantize_calibrated(values, self.format, options, statistics)
+                )
         except (ValueError, TypeError) as error:
             raise type(error)(f"{name}: {error}") from None
         # Some formats can store a NaN, but no model can run with one.
@@ -65,12 +79,16 @@ class Choice:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Choices by role, with exceptions by glob over whole module names."""
+    """Choices by role, with exceptions by glob over whole module names.
+
+    Whichever of them is for a format in `searched` has its method replaced by `search`.
+    """
 
     linear: Choice
     embedding: Choice | None
     skip: Sequence[str] = ()
     overrides: Mapping[str, str | Mapping[str, Any]] = field(default_factory=dict)
+    searched: Collection[str] = ()
 
     def __post_init__(self) -> None:
         for pattern in self.overrides:
@@ -85,14 +103,16 @@ class Recipe:
             return "a router"
         for pattern in self.overrides:
             if matches(pattern, modules):
-                return self._override(pattern)
+                return self._final(self._override(pattern))
         if any(matches(pattern, modules) for pattern in _TASK_HEADS):
             return "a classifier's head"
         if inputs < _NARROWEST_ROW:
             return f"rows of {inputs} are too short to gain"
         if role in (Role.LINEAR, Role.EXPERTS):
-            return self.linear
-        return self.embedding or f"no format is set for the {role.value}"
+            return self._final(self.linear)
+        if self.embedding is None:
+            return f"no format is set for the {role.value}"
+        return self._final(self.embedding)
 
     def skips(self, modules: Sequence[str]) -> bool:
         return any(matches(pattern, modules) for pattern in self.skip)
@@ -106,12 +126,15 @@ class Recipe:
         return {
             "format": self.linear.format,
             "group_size": self.linear.group_size,
-            "method": self.linear.method,
+            "method": self._final(self.linear).method,
             "double_quant": self.linear.double_quant,
             "embedding_format": self.embedding and self.embedding.format,
             "skip": list(self.skip),
             "overrides": dict(self.overrides),
         }
+
+    def _final(self, choice: Choice) -> Choice:
+        return replace(choice, method="search") if choice.format in self.searched else choice
 
     def _override(self, pattern: str) -> Choice:
         given = self.overrides[pattern]

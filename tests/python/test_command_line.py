@@ -4,25 +4,12 @@ import re
 
 import numpy as np
 import pytest
-import tokenizers
-import transformers
 
 from packmul._files.store import ShardWriter
 from support import CHECKPOINTS, assert_same_tensors
-from tiny_models import edited, save_model, tensors_of
+from tiny_models import add_tokenizer, edited, save_model, tensors_of
 
 FLOAT = CHECKPOINTS / "llama-float"
-
-
-def add_tokenizer(folder, template=None):
-    words = {f"w{i}": i for i in range(96)}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=template
-    )
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 def test_quantize_reports_and_carries_side_files(tmp_path, cli):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import tokenizers
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
@@ -28,6 +29,9 @@ _CONFIGS = {
     "ragged": lambda: transformers.Qwen2Config(**_SIZES | {"intermediate_size": 100}),
     "gemma": lambda: transformers.Gemma3TextConfig(**_SIZES, head_dim=16),
     "mixtral": lambda: transformers.MixtralConfig(**_SIZES, num_local_experts=4),
+    "gptoss": lambda: transformers.GptOssConfig(
+        **_SIZES, head_dim=16, num_local_experts=3, num_experts_per_tok=2
+    ),
     "olmo": lambda: transformers.OlmoConfig(**_SIZES),
     "neox": lambda: transformers.GPTNeoXConfig(**_SIZES),
     "mamba": lambda: transformers.MambaConfig(
@@ -48,6 +52,17 @@ def save_model(kind, folder, dtype=torch.float32, seed=0, **options):
             if name.endswith("bias"):
                 parameter.normal_(std=0.1)
     model.save_pretrained(folder, **options)
+    return folder
+
+
+def add_tokenizer(folder, template=None):
+    words = {f"w{i}": i for i in range(96)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=template
+    )
+    tokenizer.save_pretrained(folder)
     return folder
 
 

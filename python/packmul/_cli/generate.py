@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import transformers
 
+from packmul._cli.running import prepare
 from packmul._files.folder import resolve
 from packmul._hf.loading import from_pretrained
+from packmul._quality.models import load_tokenizer
 from packmul._recipe import Choice
 
 
@@ -30,19 +32,15 @@ def run(arguments: argparse.Namespace) -> None:
         Choice(arguments.format)  # a typo should not wait for a download
     if not arguments.temperature >= 0:
         raise ValueError(f"--temperature must not be negative, but is {arguments.temperature}")
-    if arguments.threads:
-        torch.set_num_threads(arguments.threads)
+    prepare(arguments.threads)
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
 
     folder = resolve(arguments.model)
     model = from_pretrained(folder, arguments.format, precision=arguments.precision)
     if not model.can_generate():
         raise ValueError(f"{arguments.model} is a {type(model).__name__}, which writes no text")
-    tokenizer = _tokenizer(folder, arguments.model)
+    tokenizer = load_tokenizer(folder)
     inputs = _encode(tokenizer, arguments)
     length = inputs["input_ids"].shape[1]
     context = (
@@ -67,13 +65,6 @@ def run(arguments: argparse.Namespace) -> None:
         f"[{length} prompt tokens in {first - start:.2f} s; "
         f"{1 + len(later)} new tokens at {rate:.1f} tokens/s]"
     )
-
-
-def _tokenizer(folder: Any, model: str) -> Any:
-    # Without its files, Transformers may make an empty tokenizer instead of failing.
-    if not any(any(folder.glob(name)) for name in ("tokenizer*", "vocab.*", "*.model")):
-        raise FileNotFoundError(f"{model} has no tokenizer files")
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _encode(tokenizer: Any, arguments: argparse.Namespace) -> Any:

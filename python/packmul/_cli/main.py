@@ -5,10 +5,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import packmul
 from packmul import _extras
+from packmul._arrays import FLOAT_NAMES
 from packmul._cli import inspect, rewrite
 from packmul._cli.text import printable
 from packmul._files.targets import TARGETS
@@ -25,6 +27,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _tokens(text: str) -> int:
+    if _positive(text) < 2:
+        raise argparse.ArgumentTypeError(f"must be at least 2, not {text}")
+    return int(text)
+
+
 def _override(text: str) -> tuple[str, str]:
     pattern, _, format = text.rpartition("=")
     if not pattern or not format:
@@ -34,6 +42,10 @@ def _override(text: str) -> tuple[str, str]:
 
 def _generate(arguments: argparse.Namespace) -> None:
     _extras.load("packmul._cli.generate", needs="transformers", purpose="generate").run(arguments)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    _extras.load("packmul._cli.evaluate", needs="transformers", purpose="eval").run(arguments)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("out", metavar="OUT", help="the folder to write")
         sub.add_argument("--format", help="default: affine4, or nf4 for the bitsandbytes layout")
         sub.add_argument("--group-size", type=int, metavar="N", help="-1 for whole rows")
-        sub.add_argument("--method", help="whose rounding rule to follow")
+        sub.add_argument("--method", help="search, or a tool whose rounding rule to follow")
         sub.add_argument("--double-quant", action="store_true", help="8-bit scales for nf4 and fp4")
         sub.add_argument("--overwrite", action="store_true", help="replace a model that is in OUT")
         return sub
@@ -87,6 +99,20 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN=FORMAT",
         help="give the modules that match this glob another format",
     )
+    sub.add_argument(
+        "--calibrate",
+        nargs="?",
+        const=True,
+        type=Path,
+        metavar="TEXT_FILE",
+        help="round to suit each layer's inputs on this text, or on text that the model samples",
+    )
+    sub.add_argument(
+        "--calibration-tokens",
+        type=_tokens,
+        metavar="N",
+        help=f"how much text to calibrate on; default: {rewrite.CALIBRATION_TOKENS}",
+    )
 
     sub = writing("convert", rewrite.convert, "Move a quantized model to another layout.")
     sub.add_argument("--layout", type=str.lower, choices=list(TARGETS), required=True)
@@ -104,6 +130,27 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--temperature", type=float, default=0, help="default: 0, the likeliest token")
     sub.add_argument("--seed", type=int, help="for sampling")
     sub.add_argument("--raw", action="store_true", help="do not apply the chat template")
+
+    sub = command("eval", _evaluate, "Measure how close quantized models are to the float one.")
+    sub.add_argument("others", nargs="*", metavar="MODEL", help="more models to compare")
+    sub.add_argument("--reference", metavar="FLOAT_MODEL", help="default, with --format: MODEL")
+    sub.add_argument(
+        "--format",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="FORMAT[:METHOD]",
+        help="also quantize the reference to each of these, as `quantize` would",
+    )
+    sub.add_argument("--group-size", type=int, metavar="N", help="for --format")
+    sub.add_argument("--text", type=Path, metavar="FILE", help="default: the reference samples one")
+    sub.add_argument(
+        "--max-tokens", type=_tokens, metavar="N", help="default: all of --text, or 4096 sampled"
+    )
+    sub.add_argument("--dtype", choices=FLOAT_NAMES, default="float32", help="to run the models in")
+    sub.add_argument("--precision", choices=["fast", "exact"], default="exact")
+    sub.add_argument("--json", action="store_true")
+    sub.add_argument("--plot", type=Path, metavar="FILE", help="draw quality against size")
 
     sub = command("inspect", inspect.run, "List a model's tensors, formats and sizes.")
     sub.add_argument("--json", action="store_true")

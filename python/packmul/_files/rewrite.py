@@ -1,20 +1,19 @@
 """Quantizing and converting checkpoints, file to file."""
 
 import shutil
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from packmul._arrays import FLOAT_NAMES
 from packmul._files import folder
 from packmul._files.architecture import module_of
 from packmul._files.checkpoint import Checkpoint
+from packmul._files.progress import progress
 from packmul._files.store import ShardWriter, all_or_nothing
 from packmul._files.targets import Target, Tensors
 from packmul._files.weight import Weight
@@ -33,13 +32,34 @@ class Report:
     floats: dict[str, str] = field(default_factory=dict)  # the reason for each
     requantized: dict[str, str] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
+    uncalibrated: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A float weight that is to be packed."""
+
+    name: str
+    choice: Choice
+    load: Callable[[], NDArray[Any]]  # as [..., out, in]
+
+
+@dataclass
+class Rounded:
+    """The layers that calibration has dealt with, and why not the others."""
+
+    weights: dict[str, QuantizedTensor] = field(default_factory=dict)
+    uncalibrated: dict[str, str] = field(default_factory=dict)
+
+
+Calibrator = Callable[[Sequence[Layer]], Rounded]
 
 
 class Rewrite:
     """One pass over a checkpoint, holding one weight and one shard at a time."""
 
     def __init__(self, source: Path, checkpoint: Checkpoint, target: Target) -> None:
-        self._source, self._checkpoint, self._target = source, checkpoint, target
+        self.source, self._checkpoint, self._target = source, checkpoint, target
         self._architecture = checkpoint.architecture
         self._report = Report(checkpoint.nbytes)
         self._float_linears: list[str] = []
@@ -50,67 +70,79 @@ class Rewrite:
                 self._report.dropped[weight.name] = "an attention mask that the model rebuilds"
         self._weights = [w for w in checkpoint.weights if w.name not in self._report.dropped]
 
-    def quantize(self, out: Path, recipe: Recipe) -> Report:
+    def quantize(self, out: Path, recipe: Recipe, calibrate: Calibrator | None = None) -> Report:
         if self._checkpoint.settings:
             raise ValueError(
-                f"{self._source} is already quantized ({self._checkpoint.dialect}); "
+                f"{self.source} is already quantized ({self._checkpoint.dialect}); "
                 "`packmul convert` changes its layout"
             )
         self._check_holds(recipe.linear)
         recipe.check_patterns([name for weight in self._weights for name in self._names(weight)])
-        return self._write(out, lambda weight: self._quantized(weight, recipe), recipe.to_config())
+        plan = {weight.name: self._planned(weight, recipe) for weight in self._weights}
+        layers = [layer for layer in plan.values() if isinstance(layer, Layer)]
+        with all_or_nothing(out) as new:  # first, so that a bad place to write costs no work
+            rounded = calibrate(layers) if calibrate else Rounded()
+            self._report.uncalibrated = rounded.uncalibrated
+            return self._write(
+                new,
+                lambda weight: self._quantized(weight, plan[weight.name], rounded),
+                recipe.to_config() | ({"calibrated": True} if calibrate else {}),
+            )
 
     def convert(self, out: Path, fallback: Choice | None) -> Report:
         """`fallback` is for requantizing the weights that the target can't hold as they are."""
         settings = self._checkpoint.settings
         if not settings:
-            raise ValueError(f"{self._source} is not quantized; `packmul quantize` does that")
+            raise ValueError(f"{self.source} is not quantized; `packmul quantize` does that")
         if fallback:
             self._check_holds(fallback)
         recorded = settings if self._checkpoint.dialect == "packmul" else {"format": None}
-        return self._write(out, lambda weight: self._converted(weight, fallback), recorded)
+        with all_or_nothing(out) as new:
+            return self._write(new, lambda weight: self._converted(weight, fallback), recorded)
 
     def _write(
-        self, out: Path, rewritten: Callable[[Weight], Tensors], recorded: Mapping[str, Any]
+        self, new: Path, rewritten: Callable[[Weight], Tensors], recorded: Mapping[str, Any]
     ) -> Report:
         # Where a layout has one setting for all, the projections must be the ones to set it.
         weights = sorted(
             self._weights, key=lambda weight: self._role_by_name(weight) in _SMALL_ROLES
         )
         sizes = [self._checkpoint.stored_bytes(weight) for weight in weights]
-        # In a log, the bar is drawn only every few seconds.
-        pace: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}
-        bar = tqdm(total=sum(sizes), unit="B", unit_scale=True, leave=False, **pace)
-        with all_or_nothing(out) as new, bar:
+        with progress(sum(sizes), "B") as bar:
             writer = ShardWriter(new, self._target.framework)
             for weight, size in zip(weights, sizes, strict=True):
                 writer.add(rewritten(weight))
                 bar.update(size)
             writer.finish()
             folder.write_json(new / "config.json", self._config(recorded))
-            for name in folder.side_files(self._source):
+            for name in folder.side_files(self.source):
                 (new / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(self._source / name, new / name)
+                shutil.copyfile(self.source / name, new / name)
         self._report.bytes_after = writer.nbytes
         return self._report
 
-    def _quantized(self, weight: Weight, recipe: Recipe) -> Tensors:
-        array = weight.load()
+    def _planned(self, weight: Weight, recipe: Recipe) -> Layer | str:
+        """How a weight is to be packed, or the reason that it stays in float."""
         role = self._architecture.role(weight.name, weight.shape, packed=False)
-        if role is None or array.dtype.name not in FLOAT_NAMES:
-            return self._as_float(weight, array, _why_not_a_layer(array))
-        matrix = self._oriented(weight, array)
+        if role is None or str(weight.dtype) not in FLOAT_NAMES:
+            return _why_not_a_layer(weight)
+        inputs = weight.shape[-2 if self._architecture.is_transposed(weight.name) else -1]
         choice = self._target.refusal(weight.name, role) or recipe.choose(
-            self._names(weight), role, matrix.shape[-1]
+            self._names(weight), role, inputs
         )
         if isinstance(choice, str):
-            return self._as_float(weight, array, choice)
+            return choice
         self._check_holds(choice, weight.name)
-        q = choice.apply(weight.name, matrix)
+        return Layer(weight.name, choice, lambda: self._oriented(weight, weight.load()))
+
+    def _quantized(self, weight: Weight, layer: Layer | str, rounded: Rounded) -> Tensors:
+        if isinstance(layer, str):
+            return self._as_float(weight, weight.load(), layer)
+        q = rounded.weights.pop(layer.name, None) or layer.choice.apply(layer.name, layer.load())
         try:
             return self._as_packed(weight, q)
         except ValueError as error:  # for its shape: the layouts' own tools leave those in float
-            return self._as_float(weight, array, str(error))
+            return self._as_float(weight, weight.load(), str(error))
 
     def _converted(self, weight: Weight, fallback: Choice | None) -> Tensors:
         q = weight.load()
@@ -157,7 +189,7 @@ class Rewrite:
     def _config(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
         if not self._report.packed and self._target.layout != "float":
             reasons = "; ".join(dict.fromkeys(self._report.floats.values()))
-            raise ValueError(f"none of the weights of {self._source} would be packed: {reasons}")
+            raise ValueError(f"none of the weights of {self.source} would be packed: {reasons}")
         config = _without_quantization(self._checkpoint.config)
         if self._dtype and not (config.get("dtype") or config.get("torch_dtype")):
             config["dtype"] = self._dtype  # or Transformers would guess it from some scales
@@ -197,10 +229,10 @@ class Rewrite:
         return None
 
 
-def _why_not_a_layer(array: NDArray[Any]) -> str:
-    if array.dtype.name not in FLOAT_NAMES:
-        return f"its type is {array.dtype}"
-    if array.ndim < 2:
+def _why_not_a_layer(weight: Weight) -> str:
+    if str(weight.dtype) not in FLOAT_NAMES:
+        return f"its type is {weight.dtype}"
+    if len(weight.shape) < 2:
         return "a vector, such as a norm or a bias"
     return "not the weight of a linear layer, an embedding or experts"
 

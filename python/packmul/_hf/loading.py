@@ -11,7 +11,7 @@ from packmul._hf.config import PackmulConfig
 from packmul._hf.weights import spread_experts
 from packmul._recipe import check_precision
 
-__all__ = ["PackmulConfig", "from_pretrained"]
+__all__ = ["PackmulConfig", "from_pretrained", "model_class"]
 
 _RECIPE_KEYWORDS = ("group_size", "method", "double_quant", "embedding_format", "skip", "overrides")
 _FINDING_KEYWORDS = (
@@ -79,7 +79,7 @@ def from_pretrained(
 
     wants_info = kwargs.pop("output_loading_info", False)
     with spread_experts(expert_parallel):
-        model, info = _model_class(config).from_pretrained(
+        model, info = model_class(config).from_pretrained(
             name_or_folder, config=config, output_loading_info=True, **kwargs
         )
     if stored is not None and info["missing_keys"]:
@@ -103,7 +103,7 @@ def _load_config(name_or_folder: str | os.PathLike[str], kwargs: dict[str, Any])
     return config
 
 
-def _model_class(config: Any) -> Any:
+def model_class(config: Any) -> Any:
     """The class that the checkpoint was saved from."""
     names = config.architectures or ()
     is_builtin = type(config).__module__.startswith("transformers.")

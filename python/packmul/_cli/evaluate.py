@@ -1,0 +1,156 @@
+"""`packmul eval`."""
+
+import argparse
+import json
+import math
+import statistics
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from packmul import _core, _extras
+from packmul._cli.rewrite import recipe_for
+from packmul._cli.running import prepare
+from packmul._cli.text import printable, size, table
+from packmul._files.checkpoint import Checkpoint, open_checkpoint
+from packmul._files.prose import read_text
+from packmul._files.rewrite import Rewrite
+from packmul._files.targets import Target
+from packmul._quality.metrics import Quality, compare
+from packmul._quality.models import has_tokenizer, load_model, load_tokenizer
+from packmul._quality.text import EVALUATION_SEED, Windows
+from packmul._recipe import Recipe
+from packmul._torch.parameter import PackedParameter
+
+_SAMPLED_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    name: str
+    format: str
+    method: str | None  # if its files record one
+    nbytes: int
+    model: Any
+
+
+def run(arguments: argparse.Namespace) -> None:
+    names = list(dict.fromkeys([arguments.model, *arguments.others]))
+    if arguments.reference is None and not (arguments.format and len(names) == 1):
+        raise ValueError("eval needs --reference FLOAT_MODEL, or one float MODEL and --format")
+    if arguments.group_size is not None and not arguments.format:
+        raise ValueError("--group-size needs --format")
+    reference_name = arguments.reference or names[0]
+    if arguments.format and reference_name in names:
+        names.remove(reference_name)
+    specs = [spec for given in arguments.format for spec in given.split(",")]
+    recipes = {spec: _recipe(spec, arguments.group_size) for spec in specs}
+    names = [f"./{name}" if name in recipes else name for name in names]  # folders, then
+    text = None if arguments.text is None else read_text(arguments.text)
+    if arguments.plot:
+        plot = _extras.load("packmul._quality.plot", needs="plot", purpose="--plot")
+        plot.check_path(arguments.plot)
+    prepare(arguments.threads)
+
+    source, checkpoint = open_checkpoint(reference_name)
+    if checkpoint.settings:
+        raise ValueError(f"the reference must be a float model, but {reference_name} is quantized")
+    maker = Windows(source)
+    windows = [] if text is None else maker.consecutive(text, arguments.max_tokens)
+    entrants = [_open(name, source, arguments) for name in names]
+    entrants += _quantized(recipes, source, checkpoint, arguments)
+    reference = _entrant(reference_name, source, checkpoint, arguments)
+    if text is None:
+        tokens = arguments.max_tokens or _SAMPLED_TOKENS
+        windows = list(maker.sampled(reference.model, tokens, EVALUATION_SEED))
+
+    own, qualities = compare(reference.model, {e.name: e.model for e in entrants}, windows)
+    parameters = sum(math.prod(p.shape) for p in reference.model.parameters())
+    summary = {
+        "text": arguments.text and str(arguments.text),
+        "tokens": sum(len(window) - 1 for window in windows),
+        "reference": _describe(reference, own, parameters),
+        "models": [_describe(each, qualities[each.name], parameters) for each in entrants],
+    }
+    print(json.dumps(summary, indent=2) if arguments.json else _as_text(summary))
+    if arguments.plot:
+        points = [
+            plot.Point(e.format, e.method or "as stored", e.nbytes, qualities[e.name].kl_divergence)
+            for e in entrants
+        ]
+        plot.save({reference_name: points}, arguments.plot)
+
+
+def _recipe(spec: str, group_size: int | None) -> Recipe:
+    format, _, method = spec.partition(":")
+    return recipe_for(
+        Target, _core.find_format(format).name, {"method": method or None, "group_size": group_size}
+    )
+
+
+def _open(name: str, reference: Path, arguments: argparse.Namespace) -> _Entrant:
+    folder, checkpoint = open_checkpoint(name)
+    if has_tokenizer(folder) and has_tokenizer(reference):
+        own, expected = (load_tokenizer(each).get_vocab() for each in (folder, reference))
+        if own != expected:
+            raise ValueError(f"{name} has another tokenizer than the reference")
+    return _entrant(name, folder, checkpoint, arguments)
+
+
+def _quantized(
+    recipes: dict[str, Recipe], source: Path, checkpoint: Checkpoint, arguments: argparse.Namespace
+) -> Iterator[_Entrant]:
+    """Each goes through files, so that what is measured is what `packmul quantize` writes."""
+    for name, recipe in recipes.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            out = Path(scratch, "model")
+            Rewrite(source, checkpoint, Target(checkpoint.architecture)).quantize(out, recipe)
+            yield _entrant(name, *open_checkpoint(out), arguments)
+
+
+def _entrant(
+    name: str, folder: Path, checkpoint: Checkpoint, arguments: argparse.Namespace
+) -> _Entrant:
+    settings = checkpoint.settings or {}
+    masks = [w for w in checkpoint.weights if checkpoint.architecture.is_stale_mask(w.name)]
+    model = load_model(folder, arguments.dtype, arguments.precision)
+    formats = [p.quantized().format for p in model.parameters() if isinstance(p, PackedParameter)]
+    return _Entrant(
+        name,
+        statistics.mode(formats or [str(weight.dtype) for weight in checkpoint.weights]),
+        "calibrated" if settings.get("calibrated") else settings.get("method"),
+        checkpoint.nbytes - sum(map(checkpoint.stored_bytes, masks)),
+        model,
+    )
+
+
+def _describe(entrant: _Entrant, quality: Quality, parameters: int) -> dict[str, Any]:
+    return {
+        "name": entrant.name,
+        "format": entrant.format,
+        "method": entrant.method,
+        **asdict(quality),
+        "bits_per_weight": 8 * entrant.nbytes / parameters,
+        "bytes": entrant.nbytes,
+    }
+
+
+def _as_text(summary: dict[str, Any]) -> str:
+    rows = [["model", "format", "method", "perplexity", "KL divergence", "top-1", "bits", "size"]]
+    rows += [
+        [
+            each["name"],
+            each["format"],
+            str(each["method"] or ""),
+            f"{each['perplexity']:.3f}",
+            f"{each['kl_divergence']:.4g}",
+            f"{each['top1_agreement']:.1%}",
+            f"{each['bits_per_weight']:.2f}",
+            size(each["bytes"]),
+        ]
+        for each in (summary["reference"], *summary["models"])
+    ]
+    origin = printable(summary["text"] or "text sampled from the reference")
+    return f"{table(rows)}\n\nOn {summary['tokens']:,} tokens of {origin}"

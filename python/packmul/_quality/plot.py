@@ -1,0 +1,60 @@
+"""Quality against size."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context, ticker
+from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Point:
+    label: str
+    series: str
+    nbytes: int
+    kl_divergence: float
+
+
+def check_path(path: Path) -> None:
+    if path.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise ValueError(f"the plot must be an .svg, .png or .pdf file, not {path}")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"{path.parent}, the folder for the plot, does not exist")
+
+
+def save(panels: dict[str, list[Point]], path: Path) -> None:
+    """One panel for each reference model, by its name."""
+    # Text stays text, names are never formulas, and the same figures give the same file.
+    with rc_context({"svg.fonttype": "none", "text.parse_math": False, "svg.hashsalt": "packmul"}):
+        figure = Figure(figsize=(1 + 5 * len(panels), 4.5), layout="constrained")
+        row = figure.subplots(1, len(panels), squeeze=False)[0]
+        for axes, (title, points) in zip(row, panels.items(), strict=True):
+            _draw(axes, title, points)
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _draw(axes: Any, title: str, points: list[Point]) -> None:
+    for series in _distinct(point.series for point in points):
+        own = [point for point in points if point.series == series]
+        axes.scatter([p.nbytes / 1e6 for p in own], [p.kl_divergence for p in own], label=series)
+    # A format has one size, so its name is written once, by its best result.
+    for label, nbytes in dict.fromkeys((point.label, point.nbytes) for point in points):
+        least = min(p.kl_divergence for p in points if (p.label, p.nbytes) == (label, nbytes))
+        axes.annotate(
+            label, (nbytes / 1e6, least), (6, -3), textcoords="offset points", fontsize="small"
+        )
+    if all(point.kl_divergence > 0 for point in points):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_minor_formatter(ticker.NullFormatter())
+    axes.set(title=title, xlabel="Size, MB", ylabel="KL divergence from the float model")
+    axes.margins(x=0.12)
+    axes.grid(alpha=0.3)
+    axes.legend()
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))
