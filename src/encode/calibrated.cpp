@@ -123,18 +123,19 @@ Parts encode_calibrated(const Encoding& encoding, const ArrayView& w, bool doubl
                      : ceil_div(matrix * rows * columns, grouping.size);
   };
 
-  Encoding informed = encoding;
+  const Encoding guessing = informed_by(w, encoding);
+  Encoding measuring = encoding;
   Parts parts = encode_by_default(encoding, w, double_quant);
   for (int64_t matrix = 0; matrix < (rank == 3 ? w.shape[0] : 1); ++matrix) {
     const GroupRange groups{first_group(matrix), first_group(matrix + 1)};
     const std::optional<InputStatistics> given = statistics(matrix);
     if (!given) {
-      improve(encoding, w, groups, parts);
+      improve(guessing, w, groups, parts);
       continue;
     }
     const Factors factors = checked(*given, columns);
-    informed.importance = {factors.importance, columns, element_count(w.shape), true};
-    improve(informed, w, groups, parts);
+    measuring.importance = {factors.importance, columns, element_count(w.shape), true};
+    improve(measuring, w, groups, parts);
     with_entries(encoding, [&](const auto& entries) {
       parallel_for(ceil_div(rows, kRows), [&](int64_t tile) {
         const int64_t row = tile * kRows;

@@ -118,7 +118,13 @@ Group measure(std::span<const float> values) {
   return {values, low, high, std::max(std::abs(low), std::abs(high)) + poison};
 }
 
-Parts encode(const Encoding& encoding, const ArrayView& w) {
+Encoding informed_by(const ArrayView& w, Encoding encoding) {
+  if (encoding.encoder == encode_search) encoding.importance = guess_importance(encoding.spec, w);
+  return encoding;
+}
+
+Parts encode(const Encoding& given, const ArrayView& w) {
+  const Encoding encoding = informed_by(w, given);
   const Spec& spec = encoding.spec;
   const ScaleType type = spec.scale_type();
   Parts parts(spec);
@@ -185,7 +191,8 @@ void improve(const Encoding& encoding, const ArrayView& w, GroupRange groups, Pa
   });
 }
 
-void simulate(const Encoding& encoding, const ArrayView& x, void* out) {
+void simulate(const Encoding& given, const ArrayView& x, void* out) {
+  const Encoding encoding = informed_by(x, given);
   const Format& format = encoding.format();
   Encoder* encoder = encoding.encoder == encode_brevitas ? simulate_brevitas : encoding.encoder;
   for_each_group(encoding.spec, x, [&](const Work& work) {

@@ -64,7 +64,7 @@ struct Encoding {
   bool allows_nan = false;
   Constants constants;
   const Codebook* codebook = nullptr;
-  Importance importance = {};  ///< For `search`.
+  Importance importance = {};  ///< For `search`, and empty until `informed_by` fills it.
 
   const Format& format() const { return *spec.format; }
   /// Rounds to the input's type, for tools that compute in it.

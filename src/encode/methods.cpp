@@ -129,7 +129,6 @@ Encoding make_encoding(std::string_view op, const ArrayView& w, std::string_view
   } else if (options.tensor_scale) {
     fail(op, "tensor_scale is for nvfp4, not ", format.name);
   }
-  if (method.encoder == encode_search) encoding.importance = guess_importance(encoding.spec, w);
   return encoding;
 }
 

@@ -27,7 +27,7 @@ QuantizedTensor quantize(const ArrayView& w, std::string_view format,
   if (options.double_quant && encoding.encoder == detail::encode_search) {
     // Which scales a group can have is known only once they have been nested.
     detail::Parts parts = detail::encode_by_default(encoding, w, true);
-    detail::improve(encoding, w, {0, parts.scales.size()}, parts);
+    detail::improve(detail::informed_by(w, encoding), w, {0, parts.scales.size()}, parts);
     return detail::pack(parts);
   }
   detail::Parts parts = detail::encode(encoding, w);
