@@ -1,6 +1,7 @@
 #include "cuda/compiler.h"
 
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "base/check.h"
@@ -67,9 +68,11 @@ std::string compile(const std::string& name, const std::string& source, int capa
   if (api.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data()) != 0) {
     const std::string log =
         fetch(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, name);
-    fail<DeviceError>("cuda", "the kernel ", name, " did not compile with ", recipe,
-                      ". Run on the CPU instead, and report this:\n",
-                      log.substr(0, log.find('\0')));
+    const bool old = std::pair(major, minor) < std::pair(12, 6);
+    fail<DeviceError>(
+        "cuda", "the kernel ", name, " did not compile with ", recipe,
+        old ? ". It needs NVRTC 12.6 or later:\n" : ". Run on the CPU instead, and report this:\n",
+        log.substr(0, log.find('\0')));
   }
   std::string image = native ? fetch(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, name)
                              : fetch(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX, name);

@@ -69,30 +69,34 @@ void add_dense_product(Job& job, const ProductCall& call, const Route& route) {
   const int64_t rows = call.x.shape[0];
   const int64_t depth = call.x.shape[1];
   const int64_t outputs = call.out.shape[1];
-  void* decoded = job.queue().allocate(route.panel * depth * size_of(route.dtype));
   const bool finishes = call.bias || call.out.dtype != route.dtype;
-  void* sums =
-      finishes ? job.queue().allocate(rows * route.panel * size_of(DType::kFloat32)) : nullptr;
+  const int64_t height = finishes ? std::min(route.height, rows) : rows;
+  void* decoded = job.queue().allocate(route.panel * depth * size_of(route.dtype));
+  void* sums = job.queue().allocate(finishes ? height * route.panel * size_of(DType::kFloat32) : 0);
   for (int64_t first = 0; first < outputs; first += route.panel) {
     const int64_t count = std::min(route.panel, outputs - first);
     add_decode(job, call.weight,
                call.along ? Rectangle{first, count, 0, depth} : Rectangle{0, depth, first, count},
                route.dtype, decoded);
-    void* in_place = static_cast<std::byte*>(call.out.data) + first * size_of(call.out.dtype);
-    job.add(DenseProduct{.variant = {.kind = Kind::kDense, .dtype = route.dtype},
-                         .x = call.x.data,
-                         .weights = decoded,
-                         .across = !call.along,
-                         .out = finishes ? sums : in_place,
-                         .out_dtype = finishes ? DType::kFloat32 : call.out.dtype,
-                         .out_stride = finishes ? count : outputs,
-                         .rows = rows,
-                         .depth = depth,
-                         .outputs = count});
-    if (finishes) {
+    for (int64_t row = 0; row < rows; row += height) {
+      const int64_t size = size_of(call.out.dtype);
+      std::byte* out = static_cast<std::byte*>(call.out.data) + row * outputs * size;
+      const DenseProduct product{
+          .variant = {.kind = Kind::kDense, .dtype = route.dtype},
+          .x = static_cast<const std::byte*>(call.x.data) + row * depth * size_of(route.dtype),
+          .weights = decoded,
+          .across = !call.along,
+          .out = finishes ? sums : out + first * size,
+          .out_dtype = finishes ? DType::kFloat32 : call.out.dtype,
+          .out_stride = finishes ? count : outputs,
+          .rows = std::min(height, rows - row),
+          .depth = depth,
+          .outputs = count};
+      job.add(product);
+      if (!finishes) continue;
       const FinishArguments arguments{first, count,
                                       describe_result(call.out, call.bias, kAddToEachRow)};
-      job.launch({Kind::kFinish}, rows, arguments, {sums, call.out.data, address_of(call.bias)});
+      job.launch({Kind::kFinish}, product.rows, arguments, {sums, out, address_of(call.bias)});
     }
   }
 }

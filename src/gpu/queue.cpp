@@ -18,14 +18,14 @@ void Job::add_launch(Launch launch) {
   if (launch.blocks > 0) add(std::move(launch));
 }
 
-std::vector<Variant> Job::untrusted() const {
+std::vector<Variant> Job::untrusted(const Use& use) const {
   std::vector<Variant> variants;
   for (const Step& step : steps_) {
     const auto* launch = std::get_if<Launch>(&step);
     const auto* product = std::get_if<DenseProduct>(&step);
     if (launch == nullptr && product == nullptr) continue;
     const Variant& variant = launch != nullptr ? launch->variant : product->variant;
-    if (!queue_.trusted().contains(variant) &&
+    if (!queue_.trusted().contains(variant, use) &&
         std::find(variants.begin(), variants.end(), variant) == variants.end()) {
       variants.push_back(variant);
     }

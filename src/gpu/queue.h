@@ -1,10 +1,12 @@
 // What a GPU back end provides. Every choice is made before it is called: it only carries out.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <mutex>
 #include <set>
 #include <string_view>
+#include <tuple>
 #include <variant>
 #include <vector>
 
@@ -40,22 +42,28 @@ struct Clear {
 
 using Step = std::variant<Launch, DenseProduct, Clear>;
 
-/// The kernels that have agreed with the CPU on one device.
+/// What sends a kernel down other branches: the operation, and such things as its arrays' types.
+struct Use {
+  std::string_view op;
+  std::array<int, 5> particulars{};
+};
+
+/// The kernels that have agreed with the CPU on one device, and in which uses.
 class Trusted {
  public:
-  bool contains(const Variant& variant) const {
+  bool contains(const Variant& variant, const Use& use) const {
     const std::scoped_lock lock(mutex_);
-    return variants_.contains(variant);
+    return known_.contains({variant, use.op, use.particulars});
   }
 
-  void add(const Variant& variant) {
+  void add(const Variant& variant, const Use& use) {
     const std::scoped_lock lock(mutex_);
-    variants_.insert(variant);
+    known_.emplace(variant, use.op, use.particulars);
   }
 
  private:
   mutable std::mutex mutex_;
-  std::set<Variant> variants_;
+  std::set<std::tuple<Variant, std::string_view, decltype(Use::particulars)>> known_;
 };
 
 /// Work in order on one device, for the length of one operation.
@@ -108,7 +116,7 @@ class Job {
   }
 
   /// Those of its kernels that the device has yet to show right.
-  std::vector<Variant> untrusted() const;
+  std::vector<Variant> untrusted(const Use& use) const;
   void run() const;
 
  private:

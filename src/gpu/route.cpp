@@ -32,8 +32,9 @@ Route dense_route(const Problem& problem) {
   constexpr int64_t kStep = 256;  // the widest of the vendor's tiles
   const int64_t most = std::max(kPanelBytes / size_of(problem.dtype) / depth / kStep, int64_t{1});
   const int64_t steps = ceil_div(outputs, kStep);
-  const int64_t panel = ceil_div(steps, ceil_div(steps, most)) * kStep;
-  return {.kind = Kind::kDense, .dtype = problem.dtype, .panel = std::min(panel, outputs)};
+  const int64_t panel = std::min(ceil_div(steps, ceil_div(steps, most)) * kStep, outputs);
+  const int64_t height = round_up(ceil_div(kPanelBytes / size_of(DType::kFloat32), panel), kStep);
+  return {.kind = Kind::kDense, .dtype = problem.dtype, .panel = panel, .height = height};
 }
 
 }  // namespace

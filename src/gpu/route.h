@@ -15,7 +15,8 @@ struct Route {
   DType dtype = DType::kFloat32;  ///< As in `Variant`, like the next two.
   int rows = 0;
   int span = 0;
-  int64_t panel = 0;           ///< For a dense product: the outputs that are decoded at a time.
+  int64_t panel = 0;   ///< For a dense product: the outputs that are decoded at a time.
+  int64_t height = 0;  ///< And the rows at a time, where float32 sums wait in scratch memory.
   std::string_view note = {};  ///< Why it is slower than it might be.
 };
 

@@ -41,6 +41,12 @@ def test_a_table_wider_than_a_block_and_ids_in_a_list(device):
     assert_decoded(packmul.embedding([2, 0], q.to(device)), packmul.embedding([2, 0], q))
 
 
+def test_the_last_id_of_a_single_sequence(device):
+    q, ids = packmul.quantize(uneven(9, 64, dtype=F16), "affine4"), torch.tensor([[1, 2, 7]])
+    actual = packmul.embedding(ids.to(device)[:, -1], q.to(device))
+    assert_decoded(actual, packmul.embedding([7], q))
+
+
 def test_nested_scales_and_tables_that_a_tensor_brings(device):
     made = packmul.quantize(uneven(70, 320), "dynamic8", 64, axis=None, double_quant=True)
     tensors = made.to_tensors("bitsandbytes")

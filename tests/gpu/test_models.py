@@ -78,8 +78,7 @@ def test_a_lora_step_matches_the_cpu_s(request, device, source):
 
 
 def test_a_model_split_between_the_device_and_the_cpu(device, llama):
-    places = {"model.layers.0": device, "model.layers.1": "cpu", "lm_head": device}
-    places |= dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb"], device)
+    places = {"": device, "model.layers.1": "cpu"}
     model = load_exact(llama, device_map=places)
     assert [layer.mlp.up_proj.weight.device.type for layer in model.model.layers] == [
         device.type,
@@ -97,3 +96,13 @@ def test_an_automatic_map_goes_by_packed_sizes(device, llama):
     room = {0: 2 * packed, "cpu": 2**30}  # the float model is six times the size
     model = load_exact(llama, device_map="sequential", max_memory=room)
     assert {parameter.device for parameter in model.parameters()} == {device}
+
+
+@pytest.mark.cuda
+def test_the_manual_s_example(device, llama):
+    from test_manual import PAGES, examples, given
+
+    names = given(llama)
+    for _, code in examples(PAGES["gpus.md"], "python"):
+        exec(code, names)
+    assert names["y"].device == names["model"].device == device

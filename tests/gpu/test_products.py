@@ -4,6 +4,7 @@ import torch
 import packmul
 from comparing import BF16, F16, F32, assert_product, assert_same, decoded, misaligned, uneven
 from packmul import _core
+from packmul._cli import selftest
 
 ROUTES = [
     "rows",
@@ -167,3 +168,8 @@ def test_the_plan_says_what_runs_and_why(device):
     assert not plan(1).note
     assert "multiples of 16" in plan(1, group_size=7).note
     assert plan(1, precision="fast").precision == "exact"
+
+
+def test_the_self_test_passes(device):
+    backend = selftest.Backend("", device=str(device), dtypes=("bfloat16", "float32"))
+    assert not list(selftest.failures(backend, "affine4"))

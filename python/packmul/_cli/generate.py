@@ -13,6 +13,7 @@ from packmul._files.folder import resolve
 from packmul._hf.loading import from_pretrained
 from packmul._quality.models import load_tokenizer
 from packmul._recipe import Choice
+from packmul._torch.devices import check_present
 
 
 class _TimedStreamer(transformers.TextStreamer):
@@ -36,12 +37,15 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
 
+    device = check_present(arguments.device, "--device")
     folder = resolve(arguments.model)
-    model = from_pretrained(folder, arguments.format, precision=arguments.precision)
+    model = from_pretrained(
+        folder, arguments.format, precision=arguments.precision, device_map={"": device}
+    )
     if not model.can_generate():
         raise ValueError(f"{arguments.model} is a {type(model).__name__}, which writes no text")
     tokenizer = load_tokenizer(folder)
-    inputs = _encode(tokenizer, arguments)
+    inputs = _encode(tokenizer, arguments).to(device)
     length = inputs["input_ids"].shape[1]
     context = (
         getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize

@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any
 
 from packmul._cli.text import printable, size, table
+from packmul._files import slabs
 from packmul._files.checkpoint import Checkpoint, open_checkpoint
 from packmul._files.weight import Weight
 
@@ -30,10 +31,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _describe(checkpoint: Checkpoint, weight: Weight) -> dict[str, Any]:
     # Loading a packed weight is also what checks it.
-    q = weight.load() if weight.packed else None
+    q, sliced = None, weight.sliced_shape()
+    for slab in slabs.cut(sliced) if weight.packed else ():
+        q = weight.load(slab)
     return {
         "name": weight.name,
-        "shape": list(q.shape if q else weight.shape),
+        "shape": list(sliced or q.shape if q else weight.shape),
         "format": q.format if q else str(weight.dtype),
         "group_size": q.group_size if q else None,
         "double_quant": q.double_quant if q else False,

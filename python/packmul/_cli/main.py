@@ -11,7 +11,7 @@ from typing import NoReturn
 import packmul
 from packmul import _extras
 from packmul._arrays import FLOAT_NAMES
-from packmul._cli import inspect, rewrite
+from packmul._cli import inspect, rewrite, selftest
 from packmul._cli.text import printable
 from packmul._files.targets import TARGETS
 
@@ -126,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--prompt", required=True, metavar="TEXT")
     sub.add_argument("--format", help="for a float model, quantized as it loads; default: affine4")
     sub.add_argument("--precision", choices=["fast", "exact"])
+    sub.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N or mps; default: cpu")
     sub.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
     sub.add_argument("--temperature", type=float, default=0, help="default: 0, the likeliest token")
     sub.add_argument("--seed", type=int, help="for sampling")
@@ -154,6 +155,12 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("inspect", inspect.run, "List a model's tensors, formats and sizes.")
     sub.add_argument("--json", action="store_true")
+
+    summary = "Check and time every back end on this machine."
+    sub = commands.add_parser("selftest", help=summary, description=summary)
+    sub.set_defaults(run=selftest.run)
+    sub.add_argument("--format", nargs="+", help="or 'all'; default: affine4 nf4 mxfp4")
+    sub.add_argument("--threads", type=_positive, metavar="N", help="default: every core")
     return parser
 
 
@@ -170,7 +177,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # such as `| head`
         sys.stdout = None
         return 1
-    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+    except (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError) as error:
         message = " ".join(str(error).split()) or type(error).__name__
         print(f"packmul: {printable(message)}", file=sys.stderr)
         return 1

@@ -11,9 +11,9 @@ from typing import Any
 from packmul import _core, _extras
 from packmul._cli.text import printable, size
 from packmul._files.checkpoint import open_checkpoint
+from packmul._files.destination import check_destination
 from packmul._files.prose import read_text
 from packmul._files.rewrite import Layer, Report, Rewrite, Rounded
-from packmul._files.store import check_destination
 from packmul._files.targets import TARGETS, Target
 from packmul._recipe import Choice, Recipe
 
@@ -112,9 +112,8 @@ def _print(report: Report, out: str) -> None:
     _print_by_reason("Left in float", report.floats)
     before, after = report.bytes_before, report.bytes_after
     share = f" ({after / before:.0%})" if before else ""
-    print(
-        f"Wrote {out}, with {report.packed} packed weights: {size(before)} -> {size(after)}{share}"
-    )
+    sizes = f"{size(before)} -> {size(after)}{share}"
+    print(f"Wrote {out}, with {len(report.packed)} packed weights: {sizes}")
 
 
 def _print_by_reason(title: str, reasons: Mapping[str, str]) -> None:

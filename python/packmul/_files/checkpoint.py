@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packmul._arrays import FLOAT_NAMES
-from packmul._files import experts, folder
+from packmul._files import experts, folder, slabs
 from packmul._files.architecture import Architecture
+from packmul._files.config import check_config, check_shape
 from packmul._files.dialects import Entry, find_entries, quantization_of
 from packmul._files.store import Store
 from packmul._files.weight import Weight
@@ -23,8 +24,14 @@ class Checkpoint:
     """Opening one reads only headers. Each weight is read when it is loaded."""
 
     def __init__(
-        self, config: Mapping[str, Any], files: Iterable[Path], settings: Mapping[str, Any] | None
+        self,
+        config: Mapping[str, Any],
+        files: Iterable[Path],
+        settings: Mapping[str, Any] | None,
+        has_model: bool = True,
     ) -> None:
+        """With a model, shapes are compared with its own. Without, the config has to serve."""
+        self._has_model = has_model
         self.config = config
         self.settings = settings
         self.dialect: str = settings["quant_method"] if settings else "float"
@@ -47,30 +54,46 @@ class Checkpoint:
     def stored_bytes(self, weight: Weight) -> int:
         return sum(self.store.tensors[key].nbytes for key in weight.keys)
 
+    def where(self, weight: Weight) -> Path:
+        return self.store.tensors[weight.keys[0]].path
+
+    def _check_shape(self, key: str, name: str, shape: tuple[int, ...]) -> None:
+        if not self._has_model:
+            check_shape(self.config, self.store.tensors[key].path, name, shape)
+
     def _float(self, name: str) -> Weight:
         stored = self.store.tensors[name]
         if self.settings and name.endswith(".weight") and stored.dtype.kind in "iu":
             raise ValueError(f"{stored.path}: {name} is packed, but its scales are missing")
+        self._check_shape(name, name, stored.shape)
         return Weight(
             name, (name,), functools.partial(self.store.read, name), stored.shape, stored.dtype
         )
 
     def _packed(self, entry: Entry) -> Weight:
-        def load(part: slice | None = None) -> QuantizedTensor:
-            if part is None:
-                tensors = {local: self.store.read(key) for local, key in entry.keys.items()}
-            else:
-                tensors = experts.read_some(self.store, entry, part)
-            options = dict(entry.options)
-            if entry.layout in ("mlx", "metal", "gpt_oss"):  # which record no type of their own
-                options["dtype"] = self._float_type(tensors)
-            try:
-                return from_tensors(entry.layout, tensors, **options)
-            except (ValueError, TypeError) as error:
-                path = self.store.tensors[next(iter(entry.keys.values()))].path
-                raise ValueError(f"{path}: {entry.name}: {error}") from None
+        stored = functools.cache(lambda: slabs.StoredSlabs(self.store, entry))
+        first = next(iter(entry.keys.values()))
 
-        return Weight(entry.name, tuple(entry.keys.values()), load)
+        def load(part: slice | None = None) -> QuantizedTensor:
+            try:
+                if part is None:
+                    tensors = {local: self.store.read(key) for local, key in entry.keys.items()}
+                else:
+                    tensors = stored().read(part)
+                options = dict(entry.options)
+                if entry.layout in ("mlx", "metal", "gpt_oss"):  # which record no type of their own
+                    options["dtype"] = self._float_type(tensors)
+                q = from_tensors(entry.layout, tensors, **options)
+            except (ValueError, TypeError) as error:
+                name = slabs.label(entry.name, part)
+                raise ValueError(f"{self.store.tensors[first].path}: {name}: {error}") from None
+            self._check_shape(first, entry.name, stored().shape if part else q.shape)
+            return q
+
+        def sliced_shape() -> tuple[int, ...]:
+            return stored().shape if stored().independent else ()
+
+        return Weight(entry.name, tuple(entry.keys.values()), load, sliced_shape=sliced_shape)
 
     def _float_type(self, tensors: Mapping[str, NDArray[Any]]) -> str | None:
         declared = self.config.get("dtype") or self.config.get("torch_dtype")
@@ -85,13 +108,21 @@ class Checkpoint:
         if weight.packed or not self.architecture.is_transposed(weight.name):
             return weight
         read = weight.load
-        return replace(weight, load=lambda: read().T, shape=weight.shape[::-1], rearranged=True)
+        return replace(
+            weight,
+            load=lambda part=None: read().T[part or ...],
+            shape=weight.shape[::-1],
+            rearranged=True,
+        )
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> tuple[Path, Checkpoint]:
     path = folder.resolve(model)
     config = folder.read_json(path / "config.json")
-    return path, Checkpoint(config, folder.weight_files(path), quantization_of(config))
+    check_config(config, path / "config.json")
+    return path, Checkpoint(
+        config, folder.weight_files(path), quantization_of(config), has_model=False
+    )
 
 
 def _in_order(name: str) -> list[tuple[int, str]]:

@@ -71,9 +71,21 @@ def _present(store: Store, keys: Mapping[str, str]) -> dict[str, str]:
 
 
 def _self_describing(store: Store, layout: str, *markers: str) -> Iterator[Entry]:
-    for name in _stems(store, *markers):
-        own = [key for key in store.tensors if key == name or key.startswith(name + ".")]
-        yield Entry(name, layout, {"weight" + key.removeprefix(name): key for key in own})
+    own: dict[str, dict[str, str]] = {name: {} for name in _stems(store, *markers)}
+    for key in store.tensors:
+        parts = key.split(".")
+        # The longest ending is bitsandbytes', of two parts.
+        for name in (".".join(parts[: len(parts) - dropped]) for dropped in range(3)):
+            if name in own:
+                own[name]["weight" + key.removeprefix(name)] = key
+    return (Entry(name, layout, keys) for name, keys in own.items())
+
+
+def _whole(settings: Mapping[str, Any], key: str, default: int) -> int:
+    value = settings.get(key) or default
+    if not isinstance(value, int) or not 0 < value < 2**31:
+        raise ValueError(f"config.json: {key} must be a positive whole number, not {value!r}")
+    return value
 
 
 def _packmul(store: Store, settings: Mapping[str, Any]) -> Iterator[Entry]:
@@ -87,8 +99,8 @@ def _bitsandbytes(store: Store, settings: Mapping[str, Any]) -> Iterator[Entry]:
 
 def _metal(store: Store, settings: Mapping[str, Any]) -> Iterator[Entry]:
     options = {
-        "format": f"affine{settings.get('bits', 4)}",
-        "group_size": settings.get("group_size", 64),
+        "format": f"affine{_whole(settings, 'bits', 4)}",
+        "group_size": _whole(settings, "group_size", 64),
     }
     for module in _stems(store, ".scales", ".qbiases"):
         keys = {part: f"{module}.{part}" for part in ("weight", "scales", "qbiases")}
@@ -102,11 +114,11 @@ def _mlx(store: Store, settings: Mapping[str, Any]) -> Iterator[Entry]:
             raise ValueError(f"config.json says that {module} is float, but it has scales")
         # What a module's own settings leave out takes MLX's default, not the top-level value.
         own = own if isinstance(own, dict) else settings
-        mode = own.get("mode") or "affine"
+        mode = str(own.get("mode") or "affine")
         if mode != "affine" and mode not in MLX_MODES:
             raise ValueError(f"config.json: {module} has the MLX mode {mode!r}, which is not read")
-        format = MLX_MODES.get(mode, f"affine{own.get('bits') or 4}")
-        group_size = own.get("group_size") or _core.find_format(format).default_group_size
+        format = MLX_MODES.get(mode, f"affine{_whole(own, 'bits', 4)}")
+        group_size = _whole(own, "group_size", _core.find_format(format).default_group_size)
         keys = {part: f"{module}.{part}" for part in ("weight", "scales", "biases", "global_scale")}
         options = {"format": format, "group_size": group_size}
         yield Entry(f"{module}.weight", "mlx", _present(store, keys), options)

@@ -1,7 +1,5 @@
 """Experts as files hold them, one by one or in MLX's stacks, and as models do: fused and 3-D."""
 
-import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,9 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from packmul import _core
-from packmul._files.dialects import Entry
-from packmul._files.store import Store
 from packmul._files.weight import Weight
 from packmul._tensor import QuantizedTensor, from_tensors
 
@@ -97,8 +92,14 @@ def _fused(name: str, pieces: Sequence[Weight], per_expert: int, gpt_oss: bool) 
         fused = {key: join((each[key] for each in tensors), part) for key in tensors[0]}
         return from_tensors("mlx", fused, *kind, dtype=parts[0].dtype)
 
+    def sliced_shape() -> tuple[int, ...]:
+        shape = first.sliced_shape()
+        if len(shape) != 2 + stacked or any(each.sliced_shape() != shape for each in pieces):
+            return ()
+        return shape[0] if stacked else len(pieces) // per_expert, per_expert * shape[-2], shape[-1]
+
     if first.packed:
-        return Weight(name, keys, load_packed)
+        return Weight(name, keys, load_packed, sliced_shape=sliced_shape)
     is_bias = name.endswith("_bias")
     if len(first.shape) != 2 + stacked - is_bias:
         raise ValueError(f"{first.name} has shape {first.shape}, which is not an expert's")
@@ -112,36 +113,6 @@ def _fused(name: str, pieces: Sequence[Weight], per_expert: int, gpt_oss: bool) 
     outputs, *inputs = first.shape[stacked:]
     shape = (per_expert * outputs, *inputs)[:: -1 if gpt_oss else 1]
     return Weight(name, keys, load_floats, (count, *shape), first.dtype, rearranged=True)
-
-
-def read_some(store: Store, entry: Entry, part: slice) -> dict[str, Any]:
-    """The tensors of some experts of a packed stack, reading no others."""
-    if entry.layout != "packmul":  # the others have the experts on every tensor's first axis
-        return {local: store.read(key, part) for local, key in entry.keys.items()}
-
-    text = store.read(entry.keys["weight.spec"]).tobytes().decode(errors="replace")
-    spec, record = _core.Spec(text), json.loads(text)
-    elements = math.prod(spec.shape[1:])
-    groups = elements / spec.group_size
-    if spec.axis is not None:
-        groups = math.prod(store.tensors[entry.keys["weight.scales"]].shape[1:])
-    scale_rows = groups if spec.axis is None else 1
-    per_expert = {
-        "weight": elements * _core.find_format(spec.format).bits / 8,
-        "weight.scales": scale_rows,
-        "weight.offsets": scale_rows,
-        "weight.nested_scales": groups / record.get("nested_group_size", 1),
-    }
-    if spec.axis == 0 or any(length % 1 for length in per_expert.values()):
-        raise ValueError(f"{entry.name}: its experts share bytes or scales, so they can't be split")
-    tensors = {}
-    for local, key in entry.keys.items():
-        length = int(per_expert.get(local, 0))
-        tensors[local] = store.read(
-            key, slice(part.start * length, part.stop * length) if length else None
-        )
-    record["shape"][0] = part.stop - part.start
-    return tensors | {"weight.spec": np.frombuffer(json.dumps(record).encode(), np.uint8)}
 
 
 def mlx_stacks(name: str, array: Any, gpt_oss: bool) -> dict[str, Any]:

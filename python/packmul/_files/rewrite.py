@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packmul._arrays import FLOAT_NAMES
-from packmul._files import folder
+from packmul._files import folder, slabs
 from packmul._files.architecture import module_of
 from packmul._files.checkpoint import Checkpoint
+from packmul._files.destination import all_or_nothing
 from packmul._files.progress import progress
-from packmul._files.store import ShardWriter, all_or_nothing
-from packmul._files.targets import Target, Tensors
+from packmul._files.slabs import Slab, Tensors
+from packmul._files.store import ShardWriter
+from packmul._files.targets import Target
 from packmul._files.weight import Weight
 from packmul._functions import dequantize
 from packmul._recipe import Choice, Recipe, Role
@@ -28,7 +30,7 @@ _SMALL_ROLES = (Role.EMBEDDING, Role.HEAD)
 class Report:
     bytes_before: int
     bytes_after: int = 0
-    packed: int = 0
+    packed: set[str] = field(default_factory=set)
     floats: dict[str, str] = field(default_factory=dict)  # the reason for each
     requantized: dict[str, str] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
@@ -41,7 +43,8 @@ class Layer:
 
     name: str
     choice: Choice
-    load: Callable[[], NDArray[Any]]  # as [..., out, in]
+    shape: tuple[int, ...]  # [..., out, in]
+    load: Callable[..., NDArray[Any]]  # in that shape; or, given one, a slab of it
 
 
 @dataclass
@@ -52,17 +55,19 @@ class Rounded:
     uncalibrated: dict[str, str] = field(default_factory=dict)
 
 
+# A weight's slabs, and what gives the tensors of each.
+_Work = tuple[Sequence[Slab], Callable[[Slab], Tensors]]
 Calibrator = Callable[[Sequence[Layer]], Rounded]
 
 
 class Rewrite:
-    """One pass over a checkpoint, holding one weight and one shard at a time."""
+    """One pass over a checkpoint, holding a shard, and a weight or a slab of one, at a time."""
 
     def __init__(self, source: Path, checkpoint: Checkpoint, target: Target) -> None:
         self.source, self._checkpoint, self._target = source, checkpoint, target
         self._architecture = checkpoint.architecture
         self._report = Report(checkpoint.nbytes)
-        self._float_linears: list[str] = []
+        self._float_linears: dict[str, None] = {}
         self._dtype: str | None = None
         self._tied = self._find_tie()
         for weight in checkpoint.weights:
@@ -101,7 +106,7 @@ class Rewrite:
             return self._write(new, lambda weight: self._converted(weight, fallback), recorded)
 
     def _write(
-        self, new: Path, rewritten: Callable[[Weight], Tensors], recorded: Mapping[str, Any]
+        self, new: Path, rewritten: Callable[[Weight], _Work], recorded: Mapping[str, Any]
     ) -> Report:
         # Where a layout has one setting for all, the projections must be the ones to set it.
         weights = sorted(
@@ -111,7 +116,8 @@ class Rewrite:
         with progress(sum(sizes), "B") as bar:
             writer = ShardWriter(new, self._target.framework)
             for weight, size in zip(weights, sizes, strict=True):
-                writer.add(rewritten(weight))
+                pieces, make = rewritten(weight)
+                writer.add(slabs.spool(map(make, pieces), pieces, new))
                 bar.update(size)
             writer.finish()
             folder.write_json(new / "config.json", self._config(recorded))
@@ -133,21 +139,53 @@ class Rewrite:
         if isinstance(choice, str):
             return choice
         self._check_holds(choice, weight.name)
-        return Layer(weight.name, choice, lambda: self._oriented(weight, weight.load()))
+        turned = self._architecture.is_transposed(weight.name)
+        shape = (*weight.shape[:-2], *weight.shape[:-3:-1]) if turned else weight.shape
 
-    def _quantized(self, weight: Weight, layer: Layer | str, rounded: Rounded) -> Tensors:
+        def load(slab: Slab = None) -> NDArray[Any]:
+            return self._oriented(weight, weight.load(slab))
+
+        return Layer(weight.name, choice, shape, load)
+
+    def _quantized(self, weight: Weight, layer: Layer | str, rounded: Rounded) -> _Work:
         if isinstance(layer, str):
-            return self._as_float(weight, weight.load(), layer)
-        q = rounded.weights.pop(layer.name, None) or layer.choice.apply(layer.name, layer.load())
-        try:
-            return self._as_packed(weight, q)
-        except ValueError as error:  # for its shape: the layouts' own tools leave those in float
-            return self._as_float(weight, weight.load(), str(error))
+            return self._copied(weight, layer)
+        calibrated = rounded.weights.pop(layer.name, None)
+        choice, pieces = layer.choice, [None]
+        if calibrated is None and self._slices_alike(weight, layer.shape):
+            choice, pieces = slabs.prepared(choice, layer.shape, layer.load)
 
-    def _converted(self, weight: Weight, fallback: Choice | None) -> Tensors:
-        q = weight.load()
+        def make(slab: Slab) -> Tensors:
+            q = calibrated or choice.apply(slabs.label(layer.name, slab), layer.load(slab))
+            try:
+                return self._as_packed(weight, q)
+            except (
+                ValueError
+            ) as error:  # for its shape: the layouts' own tools leave those in float
+                return self._as_float(weight, weight.load(slab), str(error), slab)
+
+        return pieces, make
+
+    def _copied(self, weight: Weight, reason: str | None) -> _Work:
+        # A plain tensor is a view of its file, but a stack of experts has to be put together.
+        pieces = slabs.cut(weight.shape) if len(weight.shape) == 3 else [None]
+        return pieces, lambda slab: self._as_float(weight, weight.load(slab), reason, slab)
+
+    def _converted(self, weight: Weight, fallback: Choice | None) -> _Work:
         if not weight.packed:
-            return self._as_float(weight, q, None)
+            return self._copied(weight, None)
+        shape = weight.sliced_shape()
+        splits = shape and self._slices_alike(weight, shape)
+        splits = splits and (fallback is None or slabs.can_quantize(fallback, shape))
+        pieces = slabs.cut(shape) if splits else [None]
+        return pieces, lambda slab: self._repacked(weight, slab, fallback)
+
+    def _slices_alike(self, weight: Weight, shape: tuple[int, ...]) -> bool:
+        """Whether its first axis is the same one in float as packed."""
+        return len(shape) == 3 or not self._architecture.is_transposed(weight.name)
+
+    def _repacked(self, weight: Weight, slab: Slab, fallback: Choice | None) -> Tensors:
+        q = weight.load(slab)
         role = self._architecture.role(weight.name, q.shape, packed=True)
         reason = self._target.refusal(weight.name, role)
         if reason is None:
@@ -159,31 +197,33 @@ class Rewrite:
                 raise ValueError(f"{weight.name}: {reason}; --requantize rounds it again")
         values = dequantize(q)
         if fallback and role not in _SMALL_ROLES and not self._target.refusal(weight.name, role):
-            again = fallback.apply(weight.name, values)
+            again = fallback.apply(slabs.label(weight.name, slab), values)
             try:
                 tensors = self._as_packed(weight, again)
                 self._report.requantized[weight.name] = reason
                 return tensors
             except ValueError as error:
                 reason = str(error)
-        return self._as_float(weight, self._oriented(weight, values), reason)
+        return self._as_float(weight, self._oriented(weight, values), reason, slab)
 
     def _as_packed(self, weight: Weight, q: QuantizedTensor) -> Tensors:
         tensors = self._target.packed(weight.name, q)
-        self._report.packed += 1
+        self._report.packed.add(weight.name)
         self._dtype = self._dtype or str(q.dtype)
         return tensors
 
-    def _as_float(self, weight: Weight, array: NDArray[Any], reason: str | None) -> Tensors:
+    def _as_float(
+        self, weight: Weight, array: NDArray[Any], reason: str | None, slab: Slab
+    ) -> Tensors:
         if array.dtype.name in FLOAT_NAMES and np.isnan(array).any():
-            index = np.argwhere(np.isnan(array))[0].tolist()
-            raise ValueError(f"{weight.name}: there is a NaN at index {index}")
+            index = [int(i) for i in np.unravel_index(np.isnan(array).argmax(), array.shape)]
+            raise ValueError(f"{slabs.label(weight.name, slab)}: there is a NaN at index {index}")
         if reason is not None:
             self._report.floats[weight.name] = reason
         if self._architecture.role(weight.name, array.shape, False) in (Role.LINEAR, Role.HEAD):
-            self._float_linears.append(module_of(weight.name))
+            self._float_linears[module_of(weight.name)] = None
             if weight.name == "embed_out.weight":  # which Transformers renames
-                self._float_linears.append("lm_head")
+                self._float_linears["lm_head"] = None
         return self._target.floats(weight.name, array)
 
     def _config(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
@@ -193,7 +233,7 @@ class Rewrite:
         config = _without_quantization(self._checkpoint.config)
         if self._dtype and not (config.get("dtype") or config.get("torch_dtype")):
             config["dtype"] = self._dtype  # or Transformers would guess it from some scales
-        float_linears = self._float_linears + ["lm_head"] * (self._tied is not None)
+        float_linears = list(self._float_linears) + ["lm_head"] * (self._tied is not None)
         return config | self._target.config(recorded, float_linears)
 
     def _check_holds(self, choice: Choice, name: str | None = None) -> None:

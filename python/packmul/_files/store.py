@@ -1,11 +1,10 @@
 """Reading and writing sharded safetensors."""
 
 import contextlib
+import json
 import math
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from packmul._files.folder import INDEX, write_json
+from packmul._files.folder import INDEX, LARGEST_JSON, write_json
 
 # A shard is held in memory until it is written.
 SHARD_BYTES = 512 << 20
+
+# Each view of a file holds it open, and a shard may have thousands of small tensors.
+_LARGEST_COPIED = 8 << 20
+_MOST_AXES = 32
 
 _TYPES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint"}
 
@@ -25,6 +28,7 @@ _TYPES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint"}
 @dataclass(frozen=True)
 class Stored:
     path: Path
+    start: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
@@ -39,31 +43,66 @@ class Store:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.tensors: dict[str, Stored] = {}
         for path in paths:
-            with _opened(path) as file:
-                for name in file.keys():  # noqa: SIM118 (it is no dict)
-                    if name in self.tensors:
-                        raise ValueError(f"{name} is in both {self.tensors[name].path} and {path}")
-                    header = file.get_slice(name)
-                    dtype = _dtype(header.get_dtype(), f"{path}: {name}")
-                    self.tensors[name] = Stored(path, tuple(header.get_shape()), dtype)
+            for name, stored in _read_header(path).items():
+                if name in self.tensors:
+                    raise ValueError(f"{name} is in both {self.tensors[name].path} and {path}")
+                self.tensors[name] = stored
 
     def read(self, name: str, part: slice | None = None) -> NDArray[Any]:
-        """A tensor, or a slice of its first axis."""
-        # The file is mapped anew each time, so that the pages of earlier tensors are let go.
-        with _opened(self.tensors[name].path) as file:
-            tensor: NDArray[Any] = (
-                file.get_tensor(name) if part is None else file.get_slice(name)[part]
+        """A tensor, or a slice of its first axis. A large one is a read-only view of the file."""
+        stored = self.tensors[name]
+        if part is not None:
+            begin, end, _ = part.indices(stored.shape[0])
+            skipped = begin * math.prod(stored.shape[1:]) * stored.dtype.itemsize
+            stored = replace(
+                stored, start=stored.start + skipped, shape=(end - begin, *stored.shape[1:])
             )
-            return tensor
+        if stored.nbytes > _LARGEST_COPIED:
+            data = np.asarray(np.memmap(stored.path, np.uint8, "r", stored.start, stored.nbytes))
+        else:
+            data = np.fromfile(stored.path, np.uint8, stored.nbytes, offset=stored.start)
+        return data.view(stored.dtype).reshape(stored.shape)
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _read_header(path: Path) -> dict[str, Stored]:
+    """The library checks the file. It can only copy tensors out, so their places are read here."""
     try:
-        with safe_open(path, framework="np") as file:
-            yield file
+        with safe_open(path, framework="np"):
+            pass
     except SafetensorError as error:
-        raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from None
+        raise ValueError(
+            f"{path} is damaged or is not a safetensors file: {_cause(path, error)}"
+        ) from None
+    start, entries = _parse_header(path)
+    tensors = {}
+    for name, entry in entries.items():
+        if len(entry["shape"]) > _MOST_AXES or math.prod(n or 1 for n in entry["shape"]) >> 56:
+            raise ValueError(f"{path}: {name} has the absurd shape {entry['shape'][:_MOST_AXES]}")
+        dtype = _dtype(entry["dtype"], f"{path}: {name}")
+        tensors[name] = Stored(path, start + entry["data_offsets"][0], tuple(entry["shape"]), dtype)
+    return tensors
+
+
+def _parse_header(path: Path) -> tuple[int, dict[str, Any]]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(min(length, LARGEST_JSON)))
+    entries.pop("__metadata__", None)
+    return 8 + length, entries
+
+
+def _cause(path: Path, error: SafetensorError) -> str:
+    """The library's errors name no tensor."""
+    with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        start, entries = _parse_header(path)
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            begin, end = entry["data_offsets"]
+            if start + end > path.stat().st_size:
+                return f"it ends before {name} does"
+            shape = [int(length) for length in entry["shape"][:_MOST_AXES]]
+            if math.prod(shape) * _dtype(entry["dtype"], name).itemsize != end - begin:
+                return f"{name} has {end - begin} bytes, which its shape {shape} does not fit"
+    return str(error)
 
 
 def _dtype(code: str, what: str) -> np.dtype[Any]:
@@ -92,9 +131,12 @@ class ShardWriter:
             self._flush()
         self._pending |= {name: np.require(t, requirements="C") for name, t in tensors.items()}
         self.nbytes += size
+        if size > self._shard_bytes:  # it need not wait in memory while the next is made
+            self._flush()
 
     def finish(self) -> None:
-        self._flush()
+        if self._pending or not self._shards:
+            self._flush()
         count = len(self._shards)
         weight_map: dict[str, str] = {}
         for i, names in enumerate(self._shards):
@@ -116,36 +158,3 @@ class ShardWriter:
         path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private
         self._shards.append(list(self._pending))
         self._pending, self._written = {}, self.nbytes
-
-
-def check_destination(out: Path, source: Path | None, overwrite: bool) -> None:
-    if source is not None and source.resolve().is_relative_to(out.resolve()):
-        raise ValueError(f"{out} holds the input; write somewhere else")
-    if not out.exists():
-        return
-    if not out.is_dir():
-        raise FileExistsError(f"{out} exists and is not a folder")
-    if any(out.iterdir()):
-        if not (out / "config.json").exists():
-            raise FileExistsError(f"{out} exists and holds something other than a model")
-        if not overwrite:
-            raise FileExistsError(f"{out} exists; give --overwrite to replace it")
-
-
-@contextlib.contextmanager
-def all_or_nothing(out: Path) -> Iterator[Path]:
-    """A folder to fill, which replaces `out` if the block succeeds and vanishes if it does not."""
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    work = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
-    new, old = work / "new", work / "old"
-    try:
-        new.mkdir()
-        yield new
-        if out.exists():
-            out.rename(old)
-        new.rename(out)
-    finally:
-        if old.exists() and not out.exists():
-            old.rename(out)
-        shutil.rmtree(work, ignore_errors=True)

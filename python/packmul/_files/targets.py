@@ -11,10 +11,9 @@ from packmul import _core
 from packmul._files.architecture import Architecture, module_of
 from packmul._files.dialects import MLX_MODES
 from packmul._files.experts import mlx_stacks
+from packmul._files.slabs import Tensors
 from packmul._recipe import DEFAULT_EMBEDDING_FORMAT, DEFAULT_FORMAT, Choice, Role, is_router
 from packmul._tensor import QuantizedTensor, portable_tensors
-
-Tensors = dict[str, NDArray[Any]]
 
 
 class Target:

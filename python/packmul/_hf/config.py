@@ -55,7 +55,8 @@ class PackmulConfig(QuantizationConfigMixin):
         self.dequantize = dequantize
         # Another tool's settings, while its checkpoint is being loaded.
         self._foreign: dict[str, Any] | None = None
-        # For an automatic device map. Transformers does not show it to a quantizer.
+        # From keywords that Transformers does not show to a quantizer.
+        self._checks_sizes = False
         self._max_memory: Mapping[Any, Any] | None = None
         self._recipe()
 

@@ -1,11 +1,15 @@
 import copy
 import os
+from pathlib import Path
 from typing import Any
 
 import transformers
 
 from packmul import _core
+from packmul._files import folder
+from packmul._files.config import check_config, refuse_code
 from packmul._files.dialects import quantization_of
+from packmul._files.store import Store
 from packmul._hf import quantizer as _registered  # noqa: F401
 from packmul._hf.config import PackmulConfig
 from packmul._hf.weights import spread_experts
@@ -14,6 +18,14 @@ from packmul._recipe import check_precision
 __all__ = ["PackmulConfig", "from_pretrained", "model_class"]
 
 _RECIPE_KEYWORDS = ("group_size", "method", "double_quant", "embedding_format", "skip", "overrides")
+_RECORDED = (
+    *_RECIPE_KEYWORDS,
+    "quant_method",
+    "format_version",
+    "format",
+    "precision",
+    "calibrated",
+)
 _FINDING_KEYWORDS = (
     *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"),
     *("token", "trust_remote_code"),
@@ -50,7 +62,11 @@ def from_pretrained(
             "quantization_config must be a PackmulConfig, and come without its keywords"
         )
     check_precision(precision)
-    config = _load_config(name_or_folder, kwargs)
+    kwargs.setdefault("use_safetensors", True)
+    kwargs.setdefault("trust_remote_code", False)
+    source = _tidied(name_or_folder)
+    config = _load_config(source, kwargs)
+    _check_files(source, config, kwargs)
     stored = quantization_of(config.to_dict())
 
     if stored is None:
@@ -61,11 +77,12 @@ def from_pretrained(
             "format; `packmul convert --requantize` changes one"
         )
     elif stored["quant_method"] == "packmul":
-        settings = stored
+        settings = {key: value for key, value in stored.items() if key in _RECORDED}
     else:
         settings = {"quant_method": "packmul", "format": None, "_foreign": stored}
     settings["precision"] = precision or settings.get("precision")
     settings["_max_memory"] = kwargs.pop("max_memory", None)
+    settings["_checks_sizes"] = not kwargs.get("ignore_mismatched_sizes")
     settings["dequantize"] = dequantize or settings.get("dequantize", False)
 
     if stored is None:
@@ -81,27 +98,56 @@ def from_pretrained(
     wants_info = kwargs.pop("output_loading_info", False)
     with spread_experts(expert_parallel):
         model, info = model_class(config).from_pretrained(
-            name_or_folder, config=config, output_loading_info=True, **kwargs
+            source, config=config, output_loading_info=True, **kwargs
         )
+    if source is not name_or_folder:
+        model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     if stored is not None and info["missing_keys"]:
         missing = sorted(info["missing_keys"])
         raise ValueError(f"{name_or_folder} lacks {len(missing)} weights, such as {missing[0]}")
     return (model, info) if wants_info else model
 
 
+def _tidied(name_or_folder: str | os.PathLike[str]) -> Any:
+    path = Path(name_or_folder)
+    tidy = folder.tidied(path) if path.is_dir() else path
+    return name_or_folder if tidy is path else tidy
+
+
+def _check_files(source: Any, config: Any, kwargs: dict[str, Any]) -> None:
+    """Transformers would follow an index out of the folder, and its errors name no file."""
+    path = Path(source, kwargs.get("subfolder") or "")
+    named_otherwise = kwargs.get("variant") or getattr(config, "transformers_weights", None)
+    if path.is_dir() and kwargs["use_safetensors"] and not named_otherwise:
+        Store(folder.weight_files(path))
+
+
 def _load_config(name_or_folder: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
     """Takes the keywords that override the config's attributes out of `kwargs`."""
     finding = {key: kwargs[key] for key in _FINDING_KEYWORDS if key in kwargs}
-    finding.setdefault("trust_remote_code", False)
     config = kwargs.pop("config", name_or_folder)
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
-        config = transformers.AutoConfig.from_pretrained(config, **finding)
+        config = _read_config(config, finding)
     for key in list(kwargs):
         if key not in ("dtype", "torch_dtype") and hasattr(config, key):
             setattr(config, key, kwargs.pop(key))
     return config
+
+
+def _read_config(source: Any, finding: dict[str, Any]) -> Any:
+    where = f"{source}/config.json"
+    fields, _ = transformers.PreTrainedConfig.get_config_dict(source, **finding)
+    check_config(fields, where)
+    if not finding["trust_remote_code"]:
+        refuse_code(fields, where)
+    try:
+        return transformers.AutoConfig.from_pretrained(source, **finding)
+    except (ValueError, OSError):
+        raise
+    except Exception as error:  # its checks of the fields raise all sorts
+        raise ValueError(f"{where}: {error}") from error
 
 
 def model_class(config: Any) -> Any:

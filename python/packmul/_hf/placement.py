@@ -4,6 +4,7 @@ Loading and quantizing happen on the CPU, so a GPU only ever holds packed bytes,
 map is made from the sizes that the layers really have.
 """
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,7 +70,29 @@ def _spread(model: Any, devices: Mapping[str, torch.device]) -> None:
 
     # With the CPU as its main device, Accelerate runs the layers that are there instead of
     # copying them to a GPU for each step. Its hooks then move only activations.
-    names = {name: str(device) for name, device in devices.items()}
+    names = {name: str(device) for name, device in _without_nesting(model, devices).items()}
     main = "cpu" if "cpu" in names.values() else next(iter(names.values()))
-    with without_packed():
-        dispatch_model(model, names, main_device=main, skip_keys=model._skip_keys_device_placement)
+    logger = logging.getLogger("accelerate.big_modeling")
+    logger.addFilter(_is_true_here)
+    try:
+        with without_packed():
+            dispatch_model(model, names, main, skip_keys=model._skip_keys_device_placement)
+    finally:
+        logger.removeFilter(_is_true_here)
+
+
+def _is_true_here(record: logging.LogRecord) -> bool:
+    return "on the meta device" not in record.getMessage()
+
+
+def _without_nesting(model: Any, devices: Mapping[str, torch.device]) -> dict[str, torch.device]:
+    """Accelerate would move all that is under a name, even what has a name of its own."""
+    flat = dict(devices)
+    for name, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{name}." if name else ""
+        if name in flat and any(key != name and key.startswith(prefix) for key in flat):
+            device = flat.pop(name)
+            for member in (*module._modules, *module._parameters, *module._buffers):
+                if getattr(module, member) is not None:
+                    flat.setdefault(prefix + member, device)
+    return flat

@@ -6,6 +6,7 @@ Weights that it could not read, or would read too much of, are hidden from it an
 
 import contextlib
 import contextvars
+import math
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,9 @@ from typing import Any
 
 import torch
 
+from packmul._files import slabs
 from packmul._files.checkpoint import Checkpoint
+from packmul._files.slabs import Slab
 from packmul._files.weight import Weight
 from packmul._hf.config import PackmulConfig
 from packmul._hf.naming import parameter_names
@@ -44,7 +47,7 @@ class WeightLoader:
     def __init__(
         self, model: Any, config: PackmulConfig, pre_quantized: bool, files: Sequence[str] | None
     ) -> None:
-        self._model, self._config = model, config
+        self._model, self._config, self._pre_quantized = model, config, pre_quantized
         self._slots = find_slots(model)
         self._unpackable: dict[str, str] = {}
         self._shares = self._share_experts(_expert_group.get())
@@ -55,11 +58,13 @@ class WeightLoader:
         self._ties = dict(model.all_tied_weights_keys)
         self._ignored = model._keys_to_ignore_on_load_unexpected
         self._hidden: dict[str, Weight] = {}
-        if pre_quantized or self._shares:
-            if not files or not all(str(file).endswith(".safetensors") for file in files):
-                raise ValueError("packmul reads packed weights and experts only from safetensors")
+        self._files: dict[str, Path] = {}
+        readable = bool(files) and all(str(file).endswith(".safetensors") for file in files or ())
+        if (pre_quantized or self._shares) and not readable:
+            raise ValueError("packmul reads packed weights and experts only from safetensors")
+        if readable:
             settings = (config._foreign or {"quant_method": "packmul"}) if pre_quantized else None
-            self._hide(Checkpoint(model.config.to_dict(), map(Path, files), settings))
+            self._open(list(map(Path, files or ())), settings)
 
     def convert(self, tensors: dict[str, Any], **_: Any) -> dict[str, Any]:
         """Transformers' hook on loaded tensors. It gets back stand-ins that take no memory."""
@@ -122,18 +127,43 @@ class WeightLoader:
                 self._unpackable[slot.names[0]] = slot.obstacle
         return choices
 
+    def _open(self, files: list[Path], settings: dict[str, Any] | None) -> None:
+        try:
+            checkpoint = Checkpoint(self._model.config.to_dict(), files, settings)
+        except ValueError:
+            if settings or self._shares:
+                raise
+            return  # Transformers knows more kinds of float checkpoint, and judges this one
+        self._hide(checkpoint)
+
+    def _reads_itself(self, name: str, weight: Weight) -> bool:
+        if weight.packed or name in self._shares:
+            return True
+        if self._pre_quantized or not weight.rearranged:
+            return weight.rearranged
+        # Transformers would fuse all of a layer's experts in float.
+        module, slot = owner_of(self._model, name)[0], self._slots[name]
+        plain = not slot.transposed and getattr(module, "is_concatenated", True)
+        return name in self.choices and plain and weight.shape == slot.shape
+
     def _hide(self, checkpoint: Checkpoint) -> None:
         model = self._model
         rename = parameter_names(model, self._slots)
         ignored = set(self._ignored or ())
         for weight in checkpoint.weights:
             name = rename(weight.name)
-            if name in self._slots and (weight.packed or weight.rearranged or name in self._shares):
+            self._files[name] = checkpoint.where(weight)
+            if name in self._slots and self._reads_itself(name, weight):
                 self._hidden[name] = weight
                 # Transformers reports keys under whatever it has renamed them to.
                 tails = {key.partition(".")[2] for key in weight.keys if key.count(".") > 1}
                 spellings = {name, *weight.keys, *map(rename, weight.keys), *tails}
                 ignored |= {rf"{re.escape(spelling)}(\.|$)" for spelling in spellings}
+            elif name in self._slots and not weight.packed and self._config._checks_sizes:
+                # Transformers may rearrange it, but would first make room for the config's size.
+                expected = self._float_shape(self._slots[name])
+                if math.prod(weight.shape) != math.prod(expected):
+                    self._refuse_shape(self._slots[name], weight.shape, expected)
         if missing := self._shares.keys() - self._hidden.keys():
             raise ValueError(f"expert_parallel: {min(missing)} is not in the checkpoint")
         for name in filter(self._is_ours, self._slots):
@@ -159,11 +189,23 @@ class WeightLoader:
         if name in self._quantized:
             return self._quantized[name]
         share = self._shares.get(name.removesuffix("_bias"))
-        weight = self._hidden[name].load(share.own) if share else self._hidden[name].load()
-        if isinstance(weight, QuantizedTensor):
-            return weight
-        values: torch.Tensor = as_tensor(weight).to(self._slots[name].dtype)
-        return self._quantize(name, values) if name in self.choices else values
+        weight, slot = self._hidden[name], self._slots[name]
+
+        def floats(slab: Slab) -> torch.Tensor:
+            values: torch.Tensor = as_tensor(weight.load(slab)).to(slot.dtype)
+            return values
+
+        if weight.packed:
+            pieces = [share.own] if share else slabs.cut(weight.sliced_shape())
+            loaded = map(weight.load, pieces)
+            return next(loaded) if share else slabs.concatenate(loaded, pieces)
+        if name not in self.choices:
+            return floats(share.own if share else None)
+        if share or slot.transposed:
+            return self._quantize(name, floats(share.own if share else None))
+        choice, pieces = slabs.prepared(self.choices[name], weight.shape, floats)
+        quantized = (choice.apply(slabs.label(name, slab), floats(slab)) for slab in pieces)
+        return slabs.concatenate(quantized, pieces)
 
     def _quantize(self, name: str, values: torch.Tensor) -> QuantizedTensor:
         return self.choices[name].apply(name, values.mT if self._slots[name].transposed else values)
@@ -171,14 +213,18 @@ class WeightLoader:
     def _float_shape(self, slot: Slot) -> tuple[int, ...]:
         return (*slot.shape[:-2], *slot.shape[:-3:-1]) if slot.transposed else slot.shape
 
+    def _refuse_shape(self, slot: Slot, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+        name = next((name for name in slot.names if name in self._files), slot.names[0])
+        where = f"{self._files[name]}: " if name in self._files else ""
+        raise ValueError(f"{where}{name} has shape {shape}, but the config makes it {expected}")
+
     def _place(self, slot: Slot, weight: QuantizedTensor | torch.Tensor) -> None:
         share = self._shares.get(slot.names[0].removesuffix("_bias"))
         expected = slot.shape if isinstance(weight, QuantizedTensor) else self._float_shape(slot)
         if share:
             expected = (share.own.stop - share.own.start, *expected[1:])
         if tuple(weight.shape) != expected:
-            shapes = f"{tuple(weight.shape)}, but the config makes it {expected}"
-            raise ValueError(f"{slot.names[0]} has shape {shapes}")
+            self._refuse_shape(slot, tuple(weight.shape), expected)
 
         parameter: torch.nn.Parameter
         if not isinstance(weight, QuantizedTensor):

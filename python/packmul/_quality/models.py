@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 
+from packmul._files.config import refuse_code
 from packmul._files.dialects import quantization_of
 from packmul._files.folder import read_json
 from packmul._hf.loading import from_pretrained, model_class
@@ -15,9 +16,10 @@ def load_model(folder: Path, dtype: str, precision: str = "exact") -> Any:
     if quantization_of(read_json(folder / "config.json")):
         model = from_pretrained(folder, dtype=dtype, precision=precision)
     else:
+        refuse_code(read_json(folder / "config.json"), folder / "config.json")
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model, info = model_class(config).from_pretrained(
-            folder, dtype=dtype, output_loading_info=True
+            folder, dtype=dtype, output_loading_info=True, use_safetensors=True
         )
         if missing := sorted(info["missing_keys"]):
             raise ValueError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}")

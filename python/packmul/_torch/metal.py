@@ -58,4 +58,6 @@ class Buffers:
         _kernels[name](arguments, *tensors, threads=blocks * threads, group_size=threads)
 
     def _bytes(self, address: int) -> torch.Tensor:
-        return self._held[address // 16].detach().view(-1).view(torch.uint8)
+        tensor = self._held[address // 16].detach()
+        # One element counts as contiguous with any stride, but can't then be seen as bytes.
+        return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -71,7 +71,8 @@ void gmm(Queue& queue, const ArrayView& lhs, const ArrayView& rhs, const ArrayVi
   check_sizes(queue, "gmm", group_sizes, sizes.rows);
   Job job(queue);
   const Route route = add_plain_gmm(job, lhs, rhs, group_sizes, out, options, nullptr);
-  run_once_tried("gmm", job, [&](Trial& trial) {
+  const Use use = use_of("gmm", lhs.dtype, rhs.dtype, out.dtype, options.transpose_rhs);
+  run_once_tried(use, job, [&](Trial& trial) {
     const auto matrices = trial.floats(rhs.dtype, {3, 136, 72});
     GmmTrial small(trial, matrices.host.shape(), lhs, group_sizes.dtype, out.dtype, DType::kFloat32,
                    options);
@@ -119,7 +120,9 @@ void gmm(Queue& queue, const ArrayView& lhs, Resident rhs, const ArrayView& grou
   add_gmm(job,
           {operand(job, "lhs_format", lhs, options.lhs_format, 1), rhs, group_sizes, out, options},
           route);
-  run_once_tried("gmm", job, [&](Trial& trial) {
+  const Use use = use_of("gmm", lhs.dtype, out.dtype, options.transpose_rhs,
+                         arrangement_of(*rhs.geometry), !options.lhs_format.empty());
+  run_once_tried(use, job, [&](Trial& trial) {
     const auto matrices = trial.weight(*rhs.geometry);
     const GmmTrial small(trial, matrices.host.shape(), lhs, group_sizes.dtype, out.dtype,
                          route.dtype, options);
@@ -138,7 +141,8 @@ void tgmm(Queue& queue, const ArrayView& lhs, const ArrayView& rhs, const ArrayV
   check_sizes(queue, "tgmm", group_sizes, sizes.depth);
   Job job(queue);
   add_tgmm(job, lhs, rhs, group_sizes, out, options);
-  run_once_tried("tgmm", job, [&](Trial& trial) {
+  const Use use = use_of("tgmm", lhs.dtype, rhs.dtype, out.dtype, options.transpose_lhs);
+  run_once_tried(use, job, [&](Trial& trial) {
     constexpr int64_t kLines = kTile + 8;
     const bool turned = options.transpose_lhs;
     const auto left = trial.floats(

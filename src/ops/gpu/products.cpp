@@ -46,7 +46,9 @@ void multiply(Queue& queue, Product product, const ArrayView& x, Resident weight
                {out.data, out.dtype, {sizes.rows, sizes.outputs}}},
               route);
 
-  run_once_tried(op, job, [&](Trial& trial) {
+  const Use use =
+      use_of(op, x.dtype, out.dtype, bias.has_value(), arrangement_of(*weight.geometry));
+  run_once_tried(use, job, [&](Trial& trial) {
     const auto small = trial.weight(*weight.geometry);
     const int64_t rows = route.rows > 0 ? route.rows + 1 : kTile - 5;
     const int64_t outputs = small.host.shape()[1 - summed];
@@ -60,6 +62,7 @@ void multiply(Queue& queue, Product product, const ArrayView& x, Resident weight
     } else {
       matmul(input.host.view(), small.host, result.expected);
     }
+    route.height = rows / 2 + 1;
     route.panel = round_up(outputs / 2, kLanes);
     add_product(trial.job,
                 {input.device, small.device, along,

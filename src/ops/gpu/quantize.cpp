@@ -72,15 +72,18 @@ void quantize(Queue& queue, const ArrayView& w, std::string_view format,
 
   Job job(queue);
   const void* fault = add_quantize(job, how, w, geometry, bytes);
-  run_once_tried("quantize", job, [&](Trial& trial) {
-    const auto small = trial_input(trial, w.dtype);
-    const QuantizeOptions settings = trial_options(options);
-    const QuantizedTensor expected = packmul::quantize(small.host.view(), format, settings);
-    const auto result = trial.output(DType::kUInt8, {expected.nbytes()}, 0);
-    copy_bytes(result.expected.data, expected.packed().at(0), expected.nbytes());
-    add_quantize(trial.job, device_encoding(real_encoding, small.device, format, settings),
-                 small.device, expected.packed().geometry(), result.actual.data);
-  });
+  run_once_tried(
+      use_of("quantize", w.dtype, how.encoding.scale_rule, how.encoding.grid_rounding,
+             options.double_quant),
+      job, [&](Trial& trial) {
+        const auto small = trial_input(trial, w.dtype);
+        const QuantizeOptions settings = trial_options(options);
+        const QuantizedTensor expected = packmul::quantize(small.host.view(), format, settings);
+        const auto result = trial.output(DType::kUInt8, {expected.nbytes()}, 0);
+        copy_bytes(result.expected.data, expected.packed().at(0), expected.nbytes());
+        add_quantize(trial.job, device_encoding(real_encoding, small.device, format, settings),
+                     small.device, expected.packed().geometry(), result.actual.data);
+      });
   int32_t refused = 0;
   queue.read(&refused, fault, sizeof refused);
   // The CPU finds the first bad value, and says what is wrong with it.
@@ -100,7 +103,7 @@ void fake_quantize(Queue& queue, const ArrayView& x, std::string_view format,
   }
   Job job(queue);
   add_fake_quantize(job, how, x, out.data);
-  run_once_tried("fake_quantize", job, [&](Trial& trial) {
+  run_once_tried(use_of("fake_quantize", x.dtype, how.encoding.scale_rule), job, [&](Trial& trial) {
     const auto small = trial_input(trial, x.dtype);
     const QuantizeOptions settings = trial_options(options);
     const auto result = trial.output(x.dtype, small.host.shape(), 0);
@@ -130,16 +133,17 @@ void fake_quantize_backward(Queue& queue, const ArrayView& x, const ArrayView& g
   }
   Job job(queue);
   add_brevitas_gradient(job, encoding, x, grad.data, role, out.data);
-  run_once_tried("fake_quantize", job, [&](Trial& trial) {
-    const auto small = trial_input(trial, x.dtype);
-    const auto incoming = trial_input(trial, x.dtype);
-    const QuantizeOptions settings = trial_options(options);
-    const auto result = trial.output(x.dtype, small.host.shape(), 0);
-    packmul::fake_quantize_backward(small.host.view(), incoming.host.view(), format,
-                                    result.expected, settings, role);
-    add_brevitas_gradient(trial.job, fake_encoding(small.device, format, settings), small.device,
-                          incoming.device.data, role, result.actual.data);
-  });
+  run_once_tried(
+      use_of("fake_quantize", x.dtype, encoding.scale_rule, role), job, [&](Trial& trial) {
+        const auto small = trial_input(trial, x.dtype);
+        const auto incoming = trial_input(trial, x.dtype);
+        const QuantizeOptions settings = trial_options(options);
+        const auto result = trial.output(x.dtype, small.host.shape(), 0);
+        packmul::fake_quantize_backward(small.host.view(), incoming.host.view(), format,
+                                        result.expected, settings, role);
+        add_brevitas_gradient(trial.job, fake_encoding(small.device, format, settings),
+                              small.device, incoming.device.data, role, result.actual.data);
+      });
 }
 
 }  // namespace packmul::detail::gpu

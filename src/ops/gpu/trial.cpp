@@ -61,13 +61,15 @@ Trial::Weight Trial::weight(const Geometry& like) {
   shape[axis] = kTrialColumns;
   if (rank == 3) shape[0] = 3;
 
+  // Groups of three spans don't divide the row, and so straddle rows if there is no axis.
   const int span = like.group_alignment();
+  const QuantizeOptions options{
+      .group_size = (span >= 16 ? span : 20) * (like.rows_start_groups ? 1 : 3),
+      .axis = spec.axis ? std::optional(axis) : std::nullopt,
+      .double_quant = spec.nested_group_size > 0};
   const DType dtype = spec.format->has_offset() ? spec.scale_dtype : DType::kFloat32;
   const QuantizedTensor q =
-      packmul::quantize(random_floats(random_, dtype, shape).view(), spec.format->name,
-                        {.group_size = span >= 16 ? span : 20,
-                         .axis = axis,
-                         .double_quant = spec.nested_group_size > 0});
+      packmul::quantize(random_floats(random_, dtype, shape).view(), spec.format->name, options);
   const ArrayView bytes{q.packed().at(0), DType::kUInt8, {q.nbytes()}};
   return {q, {&q.packed().geometry(), upload(job.queue(), bytes).data}};
 }
@@ -114,22 +116,22 @@ float product_tolerance(std::initializer_list<DType> dtypes) {
   return tolerance;
 }
 
-void run_once_tried(std::string_view op, const Job& job,
-                    const std::function<void(Trial&)>& prepare) {
+void run_once_tried(const Use& use, const Job& job, const std::function<void(Trial&)>& prepare) {
+  const std::string_view op = use.op;
   Queue& queue = job.queue();
-  if (const std::vector<Variant> untried = job.untrusted(); !untried.empty()) {
+  if (const std::vector<Variant> untried = job.untrusted(use); !untried.empty()) {
     queue.check_can_wait(op, concat("try ", names_of(untried), ", which has not run before"));
     Trial trial(queue);
     prepare(trial);
-    const std::vector<Variant> tried = trial.job.untrusted();
+    const std::vector<Variant> tried = trial.job.untrusted(use);
     if (const std::string wrong = trial.run(); !wrong.empty()) {
       fail<DeviceError>(op, "the ", backend_name(queue.backend()), " kernel ", names_of(untried),
                         " failed its first check: ", wrong,
                         ". Run on the CPU instead, with .to('cpu') or device_map='cpu', and report "
                         "this with the output of `packmul selftest`");
     }
-    for (const Variant& variant : tried) queue.trusted().add(variant);
-    if (const std::vector<Variant> left = job.untrusted(); !left.empty()) {
+    for (const Variant& variant : tried) queue.trusted().add(variant, use);
+    if (const std::vector<Variant> left = job.untrusted(use); !left.empty()) {
       fail<DeviceError>(op, "no check covers the kernel ", names_of(left),
                         ", so it will not be run");
     }

@@ -59,9 +59,19 @@ class Trial {
 /// What rounding may do to a product's results, relative to the largest, given all its types.
 float product_tolerance(std::initializer_list<DType> dtypes);
 
+template <class... Particulars>
+Use use_of(std::string_view op, Particulars... particulars) {
+  return {op, {static_cast<int>(particulars)...}};
+}
+
+/// Numbers the ways in which a tensor's scales are found, which a trial's weight follows.
+inline int arrangement_of(const Geometry& geometry) {
+  return (geometry.rows_start_groups ? 0 : 1) + (geometry.group_alignment() < kOctet ? 2 : 0) +
+         (geometry.spec.axis == 0 ? 4 : 0);
+}
+
 /// Runs `job`. If some of its kernels are new, `prepare` first sets up a trial that uses them all.
-void run_once_tried(std::string_view op, const Job& job,
-                    const std::function<void(Trial&)>& prepare);
+void run_once_tried(const Use& use, const Job& job, const std::function<void(Trial&)>& prepare);
 
 /// Kernels read whole elements, and sixteen bytes at a time of a packed tensor.
 void check_addresses(std::string_view op, std::initializer_list<std::optional<ArrayView>> arrays);

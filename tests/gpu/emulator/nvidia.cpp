@@ -252,7 +252,7 @@ Status cuMemcpyHtoDAsync_v2(Address to, const void* from, size_t bytes, Handle s
 const char* nvrtcGetErrorString(Status status) { return kReasons.at(status); }
 
 Status nvrtcVersion(int* major, int* minor) {
-  *major = *minor = 0;
+  *major = *minor = 99;
   return kSuccess;
 }
 

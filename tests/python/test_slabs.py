@@ -1,0 +1,124 @@
+"""Large weights go through in slabs, which must never show in the result."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import packmul
+from packmul import _core
+from packmul._files import slabs, store
+from support import CHECKPOINTS, assert_same_bits, assert_same_tensors, gaussian
+from tiny_models import config_of, edited, load_exact, save_model, tensors_of
+
+FLOAT = CHECKPOINTS / "llama-float"
+EXPERTS = CHECKPOINTS / "qwen3moe-float"
+
+
+@pytest.fixture
+def small_slabs(monkeypatch):
+    """Calling it makes slabs tiny, and gives a list of the weights that are then cut."""
+
+    def shrink():
+        cuts, cut = [], slabs.cut
+        monkeypatch.setattr(slabs, "SLAB_ELEMENTS", 3000)
+        monkeypatch.setattr(store, "_LARGEST_COPIED", 1000)
+        monkeypatch.setattr(slabs, "cut", lambda shape: cuts.append(cut(shape)) or cuts[-1])
+        return cuts
+
+    return shrink
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments"),
+    [
+        (FLOAT, "quantize --format affine3 --method mlx"),
+        (FLOAT, "quantize --format nf4 --layout bitsandbytes --method bitsandbytes"),
+        (FLOAT, "quantize --format nf4 --double-quant"),
+        (FLOAT, "quantize --layout metal --method metal"),
+        (EXPERTS, "quantize --method search"),
+        (EXPERTS, "quantize --format nvfp4"),
+        (EXPERTS, "quantize --format mxfp4 --layout mlx"),
+        (EXPERTS, "quantize --layout bitsandbytes"),
+        (CHECKPOINTS / "llama-mlx-4bit", "convert --layout packmul"),
+        (CHECKPOINTS / "llama-mlx-4bit", "convert --layout bitsandbytes --requantize"),
+        (CHECKPOINTS / "llama-metal-4bit", "convert --layout float"),
+        (CHECKPOINTS / "gptoss-mxfp4", "convert --layout float"),
+        (CHECKPOINTS / "gptoss-mxfp4", "convert --layout mlx"),
+        (CHECKPOINTS.parent / "releases/v1", "convert --layout packmul"),
+        (CHECKPOINTS.parent / "releases/v1-experts", "convert --layout float"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_commands_write_the_same_files(source, arguments, small_slabs, cli, tmp_path):
+    command, *options = arguments.split()
+    report = cli(command, source, tmp_path / "whole", *options)
+    listing = cli("inspect", tmp_path / "whole")
+    cuts = small_slabs()
+    assert cli(command, source, tmp_path / "cut", *options) == report.replace("whole,", "cut,")
+    assert max(map(len, cuts)) > 1
+    cut, whole = tensors_of(tmp_path / "cut"), tensors_of(tmp_path / "whole")
+    for name in [name for name in whole if name.endswith("_proj.tensor_range")]:
+        np.testing.assert_array_max_ulp(cut.pop(name), whole.pop(name), 1)
+    assert_same_tensors(cut, whole)
+    assert config_of(tmp_path / "cut") == config_of(tmp_path / "whole")
+    assert cli("inspect", tmp_path / "cut") == listing
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3moe-float", "llama-mlx-4bit", "gptoss-mxfp4", "../releases/v1"]
+)
+def test_models_load_the_same(name, small_slabs):
+    expected = load_exact(CHECKPOINTS / name)
+    cuts = small_slabs()
+    torch.testing.assert_close(
+        load_exact(CHECKPOINTS / name).state_dict(), expected.state_dict(), rtol=0, atol=0
+    )
+    assert max(map(len, cuts)) > 1
+
+
+def test_experts_read_one_by_one_are_those_that_transformers_fuses(tmp_path, small_slabs):
+    source = save_model("mixtral", tmp_path)
+    fused = transformers.AutoModelForCausalLM.from_pretrained(source).model.layers[1].mlp.experts
+    cuts = small_slabs()
+    packed = packmul.from_pretrained(source).model.layers[1].mlp.experts
+    assert max(map(len, cuts)) == 4
+    for name in ("gate_up_proj", "down_proj"):
+        expected = packmul.quantize(getattr(fused, name), "affine4")
+        assert torch.equal(getattr(packed, name).data, expected._storage)
+
+
+def test_damage_is_found_in_any_slab(small_slabs, cli, tmp_path):
+    name = "model.layers.1.mlp.down_proj"
+
+    def spoil(tensors):
+        tensors[f"{name}.weight"][100, 7] = np.nan
+
+    def lengthen(tensors):
+        tensors[f"{name}.scales"] = np.tile(tensors[f"{name}.scales"], (2, 1))
+
+    small_slabs()
+    nan = edited(FLOAT, tmp_path / "nan", spoil)
+    message = cli("quantize", nan, tmp_path / "out", "--method", "mlx", fails=True)
+    assert f"{name}.weight[96:112]: quantize: affine4 can't hold the NaN at index [4, 7]" in message
+    long = edited(CHECKPOINTS / "llama-mlx-4bit", tmp_path / "long", lengthen)
+    assert name in cli("inspect", long, fails=True)
+
+
+def test_only_slabs_that_fit_are_joined():
+    def join(length, *parts, format="affine4", **options):
+        handles = [packmul.quantize(part, format, **options)._handle() for part in parts]
+        return packmul.QuantizedTensor(*_core.concatenate(handles, length))
+
+    w = gaussian(37, 100)
+    assert_same_bits(join(37, w[:32], w[32:])._storage, packmul.quantize(w, "affine4")._storage)
+    for arguments, options, message in [
+        ((37, w[:20], w[20:]), {}, "can't start at row 20"),
+        ((36, w[:32], w[32:]), {}, "can't start at row 32"),
+        ((38, w[:32], w[32:]), {}, "end at row 37"),
+        ((37, w[:32], w[32:, :64]), {}, "differ"),
+        ((37, w[:32], w[32:]), {"format": "nvfp4"}, "differ"),
+        ((37, w[:32], w[32:]), {"axis": None}, "share scales"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            join(*arguments, **options)
