@@ -1,4 +1,4 @@
-"""Quantizing a 4096 x 4096 float32 matrix, by each format's default method."""
+"""Quantizing a 4096 x 4096 float32 matrix."""
 
 import functools
 from collections.abc import Callable
@@ -20,6 +20,7 @@ PEERS = {
     "mxfp8_e4m3": ("mlx", "torchao"),
     "nvfp4": ("mlx", "torchao"),
 }
+SEARCHED = ("affine4", "int4", "nf4", "dynamic8", "mxfp4", "nvfp4", "fp8_e4m3")
 
 
 def _mlx(format: str, w: Any) -> Callable[[], Any]:
@@ -51,9 +52,9 @@ def _torchao(format: str, w: Any) -> Callable[[], Any]:
     return functools.partial(mx_tensor.to_mx, torch.tensor(w), element, 32)
 
 
-def _packmul(format: str, w: Any) -> Callable[[], Any]:
+def _packmul(format: str, w: Any, method: str | None = None) -> Callable[[], Any]:
     packmul.set_num_threads(THREADS)
-    return functools.partial(packmul.quantize, w, format)
+    return functools.partial(packmul.quantize, w, format, method=method)
 
 
 _TOOLS = {"packmul": _packmul, "mlx": _mlx, "bitsandbytes": _bitsandbytes, "torchao": _torchao}
@@ -63,8 +64,12 @@ def _formats_of(tool: str) -> list[str]:
     return [format for format, peers in PEERS.items() if tool in (*peers, "packmul")]
 
 
+def _matrix() -> Any:
+    return np.random.default_rng(0).standard_normal((4096, 4096), np.float32)
+
+
 def _contender(tool: str) -> list[Step]:
-    w = np.random.default_rng(0).standard_normal((4096, 4096), np.float32)
+    w = _matrix()
     return [Step(_TOOLS[tool](format, w), w.size) for format in _formats_of(tool)]
 
 
@@ -83,3 +88,22 @@ def against_peers() -> str:
         )
     header = ["Million values a second", "Ours", "The fastest peer", "Speed-up"]
     return f"{table(header, lines)}\n\n{versions('mlx', 'bitsandbytes', 'torchao')}"
+
+
+def _searcher(name: str) -> list[Step]:
+    w = _matrix()
+    run = _packmul(name, w, "search") if name in SEARCHED else _bitsandbytes("nf4", w)
+    return [Step(run, w.size)]
+
+
+def searching() -> str:
+    """`search`, against bitsandbytes' plain NF4."""
+    names = ("bitsandbytes", *SEARCHED)
+    times = race({name: functools.partial(_searcher, name) for name in names}, rounds=3)
+    theirs, *ours = (1e-6 / times[name][0].seconds for name in names)
+    lines = [
+        ["Million values a second", f"{theirs:.0f}", *(f"{rate:.0f}" for rate in ours)],
+        ["Speed-up", "", *(ratio(rate / theirs, 1) for rate in ours)],
+    ]
+    header = ["", "bitsandbytes NF4", *(f"`{format}`" for format in SEARCHED)]
+    return f"{table(header, lines)}\n\n{versions('bitsandbytes')}"

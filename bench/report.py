@@ -19,6 +19,14 @@ def ratio(value: float, target: float | None = None) -> str:
     )
 
 
+def share(value: float, target: float | None = None) -> str:
+    """Like `ratio`, where lower is better."""
+    if target is None:
+        return f"{value:.3f}"
+    text = f"{value:.3f} ({target:.2f}"
+    return f"{text})" if value <= target else f"**{text}, missed)**"
+
+
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
 

@@ -1,4 +1,4 @@
-"""The benchmarks. With no arguments it runs them all and rewrites docs/performance.md's figures.
+"""The benchmarks. With no arguments it runs them all and rewrites the figures under docs/.
 
 Targets live here, beside what is measured. A missed one is marked, and is not a failure: times on a
 shared machine move too much for that.
@@ -13,20 +13,25 @@ import harness
 import matches
 import models
 import packmul
+import quality
 import quantizing
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+DOCS = Path(__file__).parents[1] / "docs"
 
 SUITES: dict[str, Callable[[], str]] = {
     "layers": matches.against_peers,
     "shapes": matches.other_shapes,
     "formats": matches.every_format,
-    "rows": lambda: matches.by_rows(PAGE.with_name("speed.svg")),
+    "rows": lambda: matches.by_rows(DOCS / "speed.svg"),
     "overheads": matches.overheads,
     "generate": models.generate,
     "perplexity": models.perplexity,
     "quantize": quantizing.against_peers,
     "grouped": grouped.against_torch,
+    "search-errors": quality.weight_errors,
+    "search-speed": quantizing.searching,
+    "search-formats": quality.every_format,
+    "quality": lambda: quality.real_models(DOCS / "quality.svg"),
 }
 
 
@@ -40,8 +45,10 @@ def main() -> None:
     for name in names:
         text = f"{SUITES[name]()}\n\n<sub>{machine}</sub>"
         print(f"\n{text}\n", flush=True)
-        before, start, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
-        PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}")
+        mark = f"<!-- {name} -->\n"
+        page = next(path for path in DOCS.glob("*.md") if mark in path.read_text())
+        before, start, rest = page.read_text().partition(mark)
+        page.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}")
 
 
 if __name__ == "__main__":

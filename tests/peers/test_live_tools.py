@@ -104,6 +104,26 @@ def test_bitsandbytes_loads_ours(source, text, options, tmp_path):
     assert_agree(by_bitsandbytes(tmp_path, text[:, :16]), ours(tmp_path, text[:, :16]))
 
 
+@pytest.mark.parametrize(
+    ("layout", "run"), [("mlx", by_mlx_lm), ("bitsandbytes", by_bitsandbytes)], ids=["mlx", "bnb"]
+)
+def test_the_tools_get_the_gain(layout, run, source, text, tmp_path):
+    """Each tool runs its own method's checkpoint, a searched one and a calibrated one."""
+    (tmp_path / "text.txt").write_text(pydoc_data.topics.topics["specialnames"], "utf-8")
+    calibrate = ["--calibrate", tmp_path / "text.txt", "--calibration-tokens", 2048]
+    ids = text[:, :96]
+    original = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with torch.no_grad():
+        expected = original(ids).logits.log_softmax(-1)
+    divergences = []
+    for options in (["--method", layout], ["--method", "search"], calibrate):
+        write("quantize", source, tmp_path / "out", "--overwrite", "--layout", layout, *options)
+        actual = run(tmp_path / "out", ids).log_softmax(-1)
+        divergences.append((expected.exp() * (expected - actual)).sum(-1).mean().item())
+    print(f"KL divergence in {layout}, by its method, searched and calibrated: {divergences}")
+    assert divergences[0] > divergences[1] > divergences[2]
+
+
 def test_we_load_bitsandbytes_s(source, text, tmp_path):
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True

@@ -5,9 +5,10 @@ import re
 import numpy as np
 import pytest
 
+import packmul
 from packmul._files.store import ShardWriter
-from support import CHECKPOINTS, assert_same_tensors
-from tiny_models import add_tokenizer, edited, save_model, tensors_of
+from support import CHECKPOINTS, assert_same_bits, assert_same_tensors
+from tiny_models import add_tokenizer, config_of, edited, save_model, tensors_of
 
 FLOAT = CHECKPOINTS / "llama-float"
 
@@ -31,6 +32,28 @@ def test_quantize_reports_and_carries_side_files(tmp_path, cli):
         sum(t.nbytes for t in tensors_of(f).values()) for f in (source, tmp_path / "out")
     )
     assert f"{before / 1000:.1f} kB -> {after / 1000:.1f} kB" in report.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "methods"),
+    [
+        ([], ["search", "search", "search"]),
+        (["--method", "metal"], ["metal", None, None]),
+    ],
+    ids=str,
+)
+def test_search_is_the_default_unless_a_method_is_named(options, methods, tmp_path, cli):
+    cli("quantize", FLOAT, tmp_path, "--override", "*.v_proj=nf4", *options)
+    formats = {
+        "model.layers.0.self_attn.q_proj.weight": "affine4",
+        "model.layers.0.self_attn.v_proj.weight": "nf4",
+        "model.embed_tokens.weight": "affine8",
+    }
+    floats, written = tensors_of(FLOAT), tensors_of(tmp_path)
+    for (name, format), method in zip(formats.items(), methods, strict=True):
+        expected = packmul.quantize(floats[name], format, method=method).to_tensors()
+        assert_same_bits(written[name], expected["weight"], name)
+    assert config_of(tmp_path)["quantization_config"]["method"] == methods[0]
 
 
 def test_shards(tmp_path, cli, monkeypatch):
@@ -64,7 +87,7 @@ def test_names_from_files_cannot_control_the_terminal(tmp_path, cli):
 )
 def test_generate(template, prompt_tokens, tmp_path, cli):
     source = add_tokenizer(save_model("llama", tmp_path / "float"), template)
-    cli("quantize", source, tmp_path / "packed", "--format", "nf4")
+    cli("quantize", source, tmp_path / "packed", "--format", "nf4", "--method", "bitsandbytes")
     options = ("--prompt", "w3 w4", "--max-new-tokens", 5)
     text, speed = cli("generate", tmp_path / "packed", *options).splitlines()
     assert re.fullmatch(r"( ?w\d+){5}", text)

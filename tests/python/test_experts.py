@@ -58,7 +58,7 @@ def test_experts_are_packed_and_routers_are_not(source):
 def test_saving_and_the_command_line_agree(source, tmp_path, cli):
     model = packmul.from_pretrained(source, skip=["*.1.*.experts"])
     model.save_pretrained(tmp_path / "saved")
-    cli("quantize", source, tmp_path / "written", "--skip", "*.1.*.experts")
+    cli("quantize", source, tmp_path / "written", "--method", "mlx", "--skip", "*.1.*.experts")
     for folder in ("saved", "written"):
         again, info = packmul.from_pretrained(tmp_path / folder, output_loading_info=True)
         assert not any(info.values())
@@ -78,7 +78,7 @@ def test_four_bit_experts_take_under_a_third_of_bfloat16(tmp_path, cli):
 def test_mlx_s_stacked_experts(kind, tmp_path, cli):
     source = QWEN if kind == "qwen3" else save_model(kind, tmp_path / "float")
     options = ["--embedding-format", "affine4", "--group-size", 32, "--skip", "*.1.*.experts"]
-    cli("quantize", source, tmp_path / "ours", *options)
+    cli("quantize", source, tmp_path / "ours", "--method", "mlx", *options)
     cli("convert", tmp_path / "ours", tmp_path / "mlx", "--layout", "mlx")
     block = "model.layers.0." + ("mlp" if kind == "qwen3" else "block_sparse_moe")
     up = tensors_of(source)[f"{block}.experts.2.{'up_proj' if kind == 'qwen3' else 'w3'}.weight"]
@@ -107,9 +107,8 @@ def test_experts_compile_whole_and_check_their_indices():
 
 def test_patterns_reach_each_projection_but_no_router(source, tmp_path, cli):
     overrides = {"*.mlp.experts.down_proj": "affine6", "model.layers.*": "nf4"}
-    cli(
-        "quantize", source, tmp_path / "out", *(f"--override={k}={v}" for k, v in overrides.items())
-    )
+    flags = [f"--override={pattern}={format}" for pattern, format in overrides.items()]
+    cli("quantize", source, tmp_path / "out", "--method", "mlx", *flags)
     models = (
         packmul.from_pretrained(source, overrides=overrides),
         packmul.from_pretrained(tmp_path / "out"),

@@ -75,7 +75,7 @@ def test_dequantizes(folder, tmp_path, cli):
     ids=["mlx", "metal", "bitsandbytes"],
 )
 def test_quantize_writes_what_the_tool_writes(theirs, options, tmp_path, cli):
-    cli("quantize", FLOAT, tmp_path, "--layout", *options)
+    cli("quantize", FLOAT, tmp_path, "--method", options[0], "--layout", *options)
     assert_same_tensors(tensors_of(tmp_path), tensors_of(theirs))
     ours, expected = config_of(tmp_path), config_of(theirs)
     for config in (ours, expected):

@@ -63,7 +63,8 @@ def test_all_ways_of_quantizing_agree_and_reload(kind, tmp_path, cli):
     assert torch.equal(logits(auto(source, quantization_config=config)), expected)
 
     model.save_pretrained(tmp_path / "saved", max_shard_size="20KB")
-    cli("quantize", source, tmp_path / "written", "--format", "nf4", "--double-quant")
+    options = ("--format", "nf4", "--method", "bitsandbytes", "--double-quant")
+    cli("quantize", source, tmp_path / "written", *options)
     assert_same_tensors(tensors_of(tmp_path / "saved"), tensors_of(tmp_path / "written"))
     for folder in ("saved", "written"):
         assert config_of(tmp_path / folder)["quantization_config"]["format_version"] == 1

@@ -1,0 +1,185 @@
+"""What `search` and calibration gain over each format's default method."""
+
+import contextlib
+import io
+import json
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import packmul
+from models import REAL_MODELS
+from packmul import _core
+from packmul._cli.main import main
+from packmul._cli.rewrite import SEARCHED_BY_DEFAULT
+from packmul._files.folder import resolve
+from report import share, table, versions
+
+TEXT = " ".join(" ".join(topics[key] for key in ("objects", "types")).split())
+SHORT_NAMES = ("SmolLM2", "GPT-2")
+
+ERROR_TARGETS = {"affine2": 0.75, "affine3": 0.87, "affine4": 0.92, "nf4": 0.94, "mxfp4": 0.98}
+# For `search`, and for calibration.
+KL_TARGETS = {"affine3": (None, 0.5), "affine4": (0.9, 0.6)}
+ALSO_PLOTTED = ("nf4", "affine5")
+
+
+def _least_with_any_levels(groups: NDArray[Any], levels: int) -> float:
+    """The squared error of exact k-means in each group, by dynamic programming over its order."""
+    ordered = np.pad(np.sort(groups.astype(np.float64)), ((0, 0), (1, 0)))
+    sums, squares = (each.cumsum(1) for each in (ordered, ordered**2))
+    ends = np.arange(ordered.shape[1])
+    counts = ends - ends[:, None]
+    spread = squares[:, None] - squares[..., None]
+    spread -= (sums[:, None] - sums[..., None]) ** 2 / np.maximum(counts, 1)
+    spread[:, counts < 0] = np.inf
+    best = spread[:, 0]
+    for _ in range(levels - 1):
+        best = (best[..., None] + spread).min(1)
+    return float(best[:, -1].sum())
+
+
+def _least_with_any_exponent(groups: NDArray[Any]) -> float:
+    entries = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    magnitudes = np.abs(groups)[..., None]
+    errors = [((magnitudes - entries * 2.0**e) ** 2).min(2).sum(1) for e in range(-8, 8)]
+    return float(np.min(errors, 0).sum())
+
+
+def weight_errors() -> str:
+    w = np.random.default_rng(0).standard_normal((256, 1024), np.float32)
+    groups = w.reshape(-1, 64)
+    bounds = {
+        "affine2": _least_with_any_levels(groups, 4),
+        "mxfp4": _least_with_any_exponent(groups),
+    }
+
+    def line(format: str, group_size: int, method: str | None, target: float | None) -> list[str]:
+        usual, searched = (
+            np.square(packmul.fake_quantize(w, format, group_size, method=m) - w, dtype="d").sum()
+            for m in (method, "search")
+        )
+        bound = bounds.get(format) if group_size == 64 else None
+        return [
+            f"`{format}`",
+            str(group_size),
+            f"`{method or _core.find_format(format).methods[0]}`",
+            share((searched / usual) ** 0.5, target),
+            share((bound / usual) ** 0.5) if bound else "",
+        ]
+
+    lines = [line(format, 64, None, target) for format, target in ERROR_TARGETS.items()]
+    lines += [line("affine2", 64, "metal", None), line("mxfp4", 32, None, None)]
+    return table(["Format", "Group", "Against", "RMS error", "Lower bound"], lines)
+
+
+def _command(*arguments: object) -> str:
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        if main([str(argument) for argument in arguments]) != 0:
+            raise SystemExit(1)
+    return output.getvalue()
+
+
+def _measure(model: str) -> tuple[dict[tuple[str, str], Any], float]:
+    """What `packmul eval` says by format and method, and the seconds that one calibration took."""
+    with tempfile.TemporaryDirectory() as scratch:
+        text = Path(scratch, "text.txt")
+        text.write_text(TEXT, "utf-8")
+        seconds = []
+        for format in KL_TARGETS:
+            start = time.perf_counter()
+            _command("quantize", model, Path(scratch, format), "--format", format, "--calibrate")
+            seconds.append(time.perf_counter() - start)
+        specs = [
+            f"{format}:{method}"
+            for format in (*KL_TARGETS, *ALSO_PLOTTED)
+            for method in (_core.find_format(format).methods[0], "search")
+        ]
+        output = _command(
+            *("eval", *(Path(scratch, format) for format in KL_TARGETS), "--reference", model),
+            *("--format", *specs, "--text", text, "--max-tokens", 2048, "--json"),
+        )
+    ours = ("search", "calibrated")
+    return {
+        (each["format"], each["method"] if each["method"] in ours else "default"): each
+        for each in json.loads(output)["models"]
+    }, seconds[0]
+
+
+def real_models(picture: Path) -> str:
+    from packmul._quality import plot
+
+    lines, panels, minutes = [], {}, []
+    for name, model in zip(SHORT_NAMES, REAL_MODELS, strict=True):
+        results, seconds = _measure(model)
+        minutes.append(seconds / 60)
+        panels[model] = [
+            plot.Point(format, method, each["bytes"], each["kl_divergence"])
+            for (format, method), each in sorted(results.items())
+        ]
+        for format, targets in KL_TARGETS.items():
+            usual, *ours = (results[format, m] for m in ("default", "search", "calibrated"))
+            lines.append(
+                [
+                    name,
+                    f"`{format}`",
+                    f"{usual['kl_divergence']:.3f}",
+                    *(
+                        share(each["kl_divergence"] / usual["kl_divergence"], target)
+                        for each, target in zip(ours, targets, strict=True)
+                    ),
+                    " / ".join(f"{each['perplexity']:.1f}" for each in (usual, *ours)),
+                ]
+            )
+    plot.save(panels, picture)
+    header = ["Model", "Format", "KL, default", "`search`", "Calibrated", "Perplexity of the three"]
+    return (
+        f"{table(header, lines)}\n\nCalibrating {SHORT_NAMES[0]}, with the sampling, took "
+        f"{minutes[0]:.1f} minutes (10). {versions('transformers', 'torch')}"
+    )
+
+
+def _divergences(model: str) -> dict[tuple[str, str | None], float]:
+    import transformers
+
+    from packmul._quality.metrics import compare
+    from packmul._quality.models import load_model
+    from packmul._quality.text import Windows
+
+    transformers.logging.disable_progress_bar()
+    folder = resolve(model)
+    reference, windows = load_model(folder, "float32"), Windows(folder).consecutive(TEXT, 512)
+    entries = [(format, method) for format in packmul.formats() for method in (None, "search")]
+    found = []
+    for first in range(0, len(entries), 14):  # as many as fit in a few gigabytes
+        models = {
+            f"{format}:{method}": packmul.from_pretrained(
+                folder, format, method=method, embedding_format=None, precision="exact"
+            ).float()
+            for format, method in entries[first : first + 14]
+        }
+        found += [each.kl_divergence for each in compare(reference, models, windows)[1].values()]
+    return dict(zip(entries, found, strict=True))
+
+
+def every_format() -> str:
+    results = [_divergences(model) for model in REAL_MODELS]
+    lines = []
+    for format in packmul.formats():
+        shares = [each[format, "search"] / each[format, None] for each in results]
+        chosen = format in SEARCHED_BY_DEFAULT
+        default = "`search`" if chosen else f"`{_core.find_format(format).methods[0]}`"
+        cells = (
+            cell
+            for each, value in zip(results, shares, strict=True)
+            for cell in (f"{each[format, None]:.3g}", share(value))
+        )
+        stale = " **(not the winner)**" * (chosen != (max(shares) < 1))
+        lines.append([f"`{format}`", *cells, default + stale])
+    columns = (title for name in SHORT_NAMES for title in (f"{name}: KL, default", "`search`"))
+    return table(["Format", *columns, "`packmul quantize` uses"], lines)
