@@ -24,9 +24,8 @@ TEXT = " ".join(" ".join(topics[key] for key in ("objects", "types")).split())
 SHORT_NAMES = ("SmolLM2", "GPT-2")
 
 ERROR_TARGETS = {"affine2": 0.75, "affine3": 0.87, "affine4": 0.92, "nf4": 0.94, "mxfp4": 0.98}
-# For `search`, and for calibration.
-KL_TARGETS = {"affine3": (None, 0.5), "affine4": (0.9, 0.6)}
-ALSO_PLOTTED = ("nf4", "affine5")
+SEARCH_TARGETS = {"affine3": None, "affine4": 0.9, "nf4": 0.9, "affine5": None}
+CALIBRATED_TARGETS = {"affine3": 0.5, "affine4": 0.6}
 
 
 def _least_with_any_levels(groups: NDArray[Any], levels: int) -> float:
@@ -91,17 +90,22 @@ def _measure(model: str) -> tuple[dict[tuple[str, str], Any], float]:
         text = Path(scratch, "text.txt")
         text.write_text(TEXT, "utf-8")
         seconds = []
-        for format in KL_TARGETS:
+        for format in CALIBRATED_TARGETS:
             start = time.perf_counter()
             _command("quantize", model, Path(scratch, format), "--format", format, "--calibrate")
             seconds.append(time.perf_counter() - start)
         specs = [
             f"{format}:{method}"
-            for format in (*KL_TARGETS, *ALSO_PLOTTED)
+            for format in SEARCH_TARGETS
             for method in (_core.find_format(format).methods[0], "search")
         ]
         output = _command(
-            *("eval", *(Path(scratch, format) for format in KL_TARGETS), "--reference", model),
+            *(
+                "eval",
+                *(Path(scratch, format) for format in CALIBRATED_TARGETS),
+                "--reference",
+                model,
+            ),
             *("--format", *specs, "--text", text, "--max-tokens", 2048, "--json"),
         )
     ours = ("search", "calibrated")
@@ -109,6 +113,20 @@ def _measure(model: str) -> tuple[dict[tuple[str, str], Any], float]:
         (each["format"], each["method"] if each["method"] in ours else "default"): each
         for each in json.loads(output)["models"]
     }, seconds[0]
+
+
+def _cells(format: str, results: dict[tuple[str, str], Any]) -> list[str]:
+    found = [
+        results[format, m] for m in ("default", "search", "calibrated") if (format, m) in results
+    ]
+    usual, searched, *calibrated = (each["kl_divergence"] for each in found)
+    return [
+        f"`{format}`",
+        f"{usual:.3f}",
+        share(searched / usual, SEARCH_TARGETS[format]),
+        share(calibrated[0] / usual, CALIBRATED_TARGETS[format]) if calibrated else "",
+        " / ".join(f"{each['perplexity']:.1f}" for each in found),
+    ]
 
 
 def real_models(picture: Path) -> str:
@@ -122,22 +140,9 @@ def real_models(picture: Path) -> str:
             plot.Point(format, method, each["bytes"], each["kl_divergence"])
             for (format, method), each in sorted(results.items())
         ]
-        for format, targets in KL_TARGETS.items():
-            usual, *ours = (results[format, m] for m in ("default", "search", "calibrated"))
-            lines.append(
-                [
-                    name,
-                    f"`{format}`",
-                    f"{usual['kl_divergence']:.3f}",
-                    *(
-                        share(each["kl_divergence"] / usual["kl_divergence"], target)
-                        for each, target in zip(ours, targets, strict=True)
-                    ),
-                    " / ".join(f"{each['perplexity']:.1f}" for each in (usual, *ours)),
-                ]
-            )
+        lines += [[name, *_cells(format, results)] for format in SEARCH_TARGETS]
     plot.save(panels, picture)
-    header = ["Model", "Format", "KL, default", "`search`", "Calibrated", "Perplexity of the three"]
+    header = ["Model", "Format", "KL, default", "`search`", "Calibrated", "Perplexity of each"]
     return (
         f"{table(header, lines)}\n\nCalibrating {SHORT_NAMES[0]}, with the sampling, took "
         f"{minutes[0]:.1f} minutes (10). {versions('transformers', 'torch')}"

@@ -1,5 +1,6 @@
 """Quality against size."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from matplotlib import rc_context, ticker
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,11 @@ def save(panels: dict[str, list[Point]], path: Path) -> None:
 
 
 def _draw(axes: Any, title: str, points: list[Point]) -> None:
-    for series in _distinct(point.series for point in points):
-        own = [point for point in points if point.series == series]
-        axes.scatter([p.nbytes / 1e6 for p in own], [p.kl_divergence for p in own], label=series)
+    # A method has a colour and a format a shape, since two formats can be of one size.
+    colours = {name: f"C{i}" for i, name in enumerate(_distinct(p.series for p in points))}
+    shapes = dict(zip(_distinct(p.label for p in points), itertools.cycle("o^sDvP*X<>ph")))
+    for p in points:
+        axes.scatter(p.nbytes / 1e6, p.kl_divergence, c=colours[p.series], marker=shapes[p.label])
     # A format has one size, so its name is written once, by its best result.
     for label, nbytes in dict.fromkeys((point.label, point.nbytes) for point in points):
         least = min(p.kl_divergence for p in points if (p.label, p.nbytes) == (label, nbytes))
@@ -51,9 +55,9 @@ def _draw(axes: Any, title: str, points: list[Point]) -> None:
         axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_minor_formatter(ticker.NullFormatter())
     axes.set(title=title, xlabel="Size, MB", ylabel="KL divergence from the float model")
-    axes.margins(x=0.12)
+    axes.margins(x=0.16)
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(handles=[Patch(color=colour, label=name) for name, colour in colours.items()])
 
 
 def _distinct(names: Iterable[str]) -> list[str]:
