@@ -8,6 +8,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+import cuda_kernels
 import grouped
 import harness
 import matches
@@ -15,6 +16,7 @@ import models
 import packmul
 import quality
 import quantizing
+import size
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -28,6 +30,8 @@ SUITES: dict[str, Callable[[], str]] = {
     "perplexity": models.perplexity,
     "quantize": quantizing.against_peers,
     "grouped": grouped.against_torch,
+    "size": size.large_checkpoints,
+    "cuda": cuda_kernels.against_torch,
     "search-errors": quality.weight_errors,
     "search-speed": quantizing.searching,
     "search-formats": quality.every_format,
@@ -38,7 +42,7 @@ SUITES: dict[str, Callable[[], str]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}")
-    names = parser.parse_args().suites or list(SUITES)
+    names = parser.parse_args().suites or [name for name in SUITES if name != "cuda"]
     if unknown := set(names) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}")
     machine = f"{harness.cpu_name()}, {harness.THREADS} threads, {packmul.available_isas()[0]}"

@@ -40,7 +40,8 @@ void typical_magnitudes(const ArrayView& w, Slice first_row, int64_t rows, float
 void turn_into_costs(std::span<float> typical) {
   std::vector<float> sorted(typical.begin(), typical.end());
   const auto median = sorted.begin() + std::ssize(sorted) / 2;
-  std::ranges::nth_element(sorted, median, {}, bits_of);
+  std::nth_element(sorted.begin(), median, sorted.end(),
+                   [](float a, float b) { return bits_of(a) < bits_of(b); });
   for (float& value : typical) {
     const float ratio = value > 0 ? kQuiet * *median / value : 1;
     value = ratio > 1 ? std::min(ratio * ratio * ratio, kMostCost) : 1;

@@ -300,7 +300,7 @@ Scaling search(const Encoding& encoding, const Group& group, Scaling stored, uin
     const Errors after = errors_of(problem, found, new_codes.data());
     if (!(after.weighted < before.weighted)) break;
     if (importance.measured || (after.plain <= before.plain && after.narrowed <= before.narrowed)) {
-      std::ranges::copy(new_codes, codes);
+      std::copy(new_codes.begin(), new_codes.end(), codes);
       return found;
     }
     // The guess asked too much of the other values.

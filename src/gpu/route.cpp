@@ -10,7 +10,7 @@ namespace packmul::detail::gpu {
 namespace {
 
 // None of these thresholds has been measured on a GPU. They come from counting instructions and
-// bytes, and bench/cuda.py times every route on either side of them.
+// bytes, and bench/cuda_kernels.py times every route on either side of them.
 
 // `rows` decodes once for four rows, and `tiles` always pays for 64.
 constexpr int64_t kMostForRows = 12;

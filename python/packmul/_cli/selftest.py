@@ -30,7 +30,8 @@ class Backend:
             return array
         import torch
 
-        return torch.from_numpy(array).to(self.device, dtype and getattr(torch, dtype))
+        tensor = torch.from_numpy(array)
+        return tensor.to(self.device, getattr(torch, dtype) if dtype else tensor.dtype)
 
     def get(self, array: Any) -> NDArray[Any]:
         """This also waits for it."""

@@ -151,7 +151,8 @@ class Rewrite:
         if isinstance(layer, str):
             return self._copied(weight, layer)
         calibrated = rounded.weights.pop(layer.name, None)
-        choice, pieces = layer.choice, [None]
+        choice = layer.choice
+        pieces: list[Slab] = [None]
         if calibrated is None and self._slices_alike(weight, layer.shape):
             choice, pieces = slabs.prepared(choice, layer.shape, layer.load)
 
