@@ -10,6 +10,7 @@ import numpy as np
 import layers
 import packmul
 from harness import THREADS, Step, Timing, race
+from packmul import _core
 from report import milliseconds, ratio, table, versions
 
 ROWS = (1, 8, 512)
@@ -152,15 +153,21 @@ def _tiny_call(through: str) -> list[Step]:
 
     q, x = packmul.quantize(torch.randn(16, 64), "affine4"), torch.randn(1, 64)
     layer = packmul.nn.Linear(q).eval()
-    call = (
-        layer if through == "module" else functools.partial(packmul.linear, q=q, precision="fast")
-    )
+    spec, storage = q._handle()
+    arrays = (x.numpy(), spec, storage, None, "fast", np.empty((1, 16), np.float32))
+    call = {
+        "function": lambda: packmul.linear(x, q, precision="fast"),
+        "module": lambda: layer(x),
+        "kernel": lambda: _core.linear(*arrays),
+    }[through]
     torch.set_grad_enabled(False)
-    return [Step(lambda: [call(x) for _ in range(100)], 100)]
+    return [Step(lambda: [call() for _ in range(100)], 100)]
 
 
 def overheads() -> str:
-    calls = race({name: functools.partial(_tiny_call, name) for name in ("function", "module")})
+    ways = ("function", "module", "kernel")
+    calls = race({way: functools.partial(_tiny_call, way) for way in ways})
+    beyond = {way: (calls[way][0].seconds - calls["kernel"][0].seconds) * 1e6 for way in ways}
     builders = {
         str(threads): functools.partial(
             layers.build, "packmul:affine4/fast", layers.Problem(4096, 4096, threads), [512]
@@ -172,13 +179,13 @@ def overheads() -> str:
         ["", "Measured", "Target"],
         [
             [
-                "`packmul.linear` from torch on a 16 x 64 weight, kernel included",
-                f"{calls['function'][0].seconds * 1e6:.1f} µs",
+                "`packmul.linear` from torch, beyond a bare call of C++ on a 16 x 64 weight",
+                f"{beyond['function']:.1f} µs",
                 "10 µs",
             ],
             [
                 "The same through `packmul.nn.Linear`",
-                f"{calls['module'][0].seconds * 1e6:.1f} µs",
+                f"{beyond['module']:.1f} µs",
                 "",
             ],
             [

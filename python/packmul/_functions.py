@@ -15,7 +15,7 @@ from packmul._arrays import (
     is_torch,
     to_core,
 )
-from packmul._options import make_options
+from packmul._options import make_options, text
 from packmul._tensor import QuantizedTensor, check_quantized
 
 
@@ -43,6 +43,7 @@ def quantize(
         rounding: How method "bitsandbytes" picks 8-bit codes: "nearest" or "grid".
         tensor_scale: nvfp4's scale for the whole array; 1 for none. By default it is computed.
     """
+    text(format, "quantize: format")
     options = make_options(
         group_size, axis, method, double_quant, scale_rule, rounding, tensor_scale
     )
@@ -75,6 +76,7 @@ def linear(
     `precision="fast"` may round the activations to 8 bits; "exact" keeps them in float.
     """
     check_quantized(q, "linear")
+    text(precision, "linear: precision")
     if is_torch(x):
         import packmul._torch.ops as ops  # several times quicker than the form with `from`
 
@@ -91,6 +93,7 @@ def linear(
 def matmul(x: Array, q: QuantizedTensor, precision: str = "exact") -> Array:
     """`x @ W`, in the type of `x`. This is also the gradient of `linear`."""
     check_quantized(q, "matmul")
+    text(precision, "matmul: precision")
     if is_torch(x):
         from packmul._torch import ops
 
@@ -136,6 +139,7 @@ def fake_quantize(
     """
     if role not in ("weight", "activation"):
         raise ValueError(f"fake_quantize: role must be 'weight' or 'activation', not {role!r}")
+    text(format, "fake_quantize: format")
     settings: tuple[Any, ...] = (format, group_size, axis, method, scale_rule, tensor_scale)
     if is_torch(x):
         from packmul._torch import simulation

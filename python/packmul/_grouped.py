@@ -7,6 +7,7 @@ import numpy as np
 
 from packmul import _core
 from packmul._arrays import Array, as_integers, as_numpy, float_name, is_torch, to_core
+from packmul._options import text
 from packmul._tensor import QuantizedTensor
 
 _GRADIENT_FORMATS = ("float", "fp8_e4m3", "fp8_e5m2", *(f"int{bits}" for bits in range(2, 9)))
@@ -41,6 +42,9 @@ def gmm(
         precision: For a quantized `rhs`, as in `linear`.
         out_dtype: By default that of `lhs`.
     """
+    text(precision, "gmm: precision")
+    for option, given in (("lhs", lhs_format), ("rhs", rhs_format), ("grad", grad_format)):
+        text(given or "", f"gmm: {option}_format")
     if grad_format is not None and grad_format.lower() not in _GRADIENT_FORMATS:
         raise ValueError(
             f"gmm: grad_format must be one of {_GRADIENT_FORMATS}, not {grad_format!r}"

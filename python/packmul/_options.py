@@ -1,4 +1,4 @@
-"""The arguments of `quantize` and `fake_quantize`, as the C++ library takes them."""
+"""Plain arguments, checked and in the forms that the C++ library takes."""
 
 import operator
 from typing import Any
@@ -16,21 +16,25 @@ def make_options(
     tensor_scale: Any = None,
 ) -> _core.Options:
     return _core.Options(
-        _whole_number(group_size, "group_size", bits=63),
-        _whole_number(axis, "axis", bits=31),
-        method or "",
+        None if group_size is None else whole_number(group_size, "quantize: group_size"),
+        None if axis is None else whole_number(axis, "quantize: axis", bits=31),
+        text(method or "", "quantize: method"),
         bool(double_quant),
-        scale_rule or "",
-        rounding or "",
+        text(scale_rule or "", "quantize: scale_rule"),
+        text(rounding or "", "quantize: rounding"),
         None if tensor_scale is None else float(tensor_scale),
     )
 
 
-def _whole_number(value: Any, name: str, bits: int) -> int | None:
-    if value is None:
-        return None
+def text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, not {value!r}")
+    return value
+
+
+def whole_number(value: Any, what: str, bits: int = 63) -> int:
     if not hasattr(value, "__index__"):
-        raise TypeError(f"quantize: {name} must be an integer or None, not {value!r}")
-    if abs(value) >> bits:
-        raise ValueError(f"quantize: {name} {value} is out of range")
+        raise TypeError(f"{what} must be an integer, not {value!r}")
+    if abs(operator.index(value)) >> bits:
+        raise ValueError(f"{what} {value} is out of range")
     return operator.index(value)

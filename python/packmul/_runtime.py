@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from packmul import _core
 from packmul._arrays import float_name, is_on_gpu
+from packmul._options import text, whole_number
 from packmul._tensor import QuantizedTensor, check_quantized
 
 
@@ -31,6 +32,8 @@ def plan(
     """
     check_quantized(q, "plan")
     name = float_name(q.dtype if dtype is None else dtype, "plan: dtype")
+    rows = whole_number(rows, "plan: rows")
+    precision, op = text(precision, "plan: precision"), text(op, "plan: op")
     if is_on_gpu(q._storage):
         from packmul._torch import ops
 
@@ -45,7 +48,7 @@ def formats() -> list[str]:
 
 def set_num_threads(n: int) -> None:
     """Use `n` threads. 0 restores the default: PyTorch's count if it is in use, or every core."""
-    _core.set_num_threads(n)
+    _core.set_num_threads(whole_number(n, "set_num_threads: the count", bits=31))
 
 
 def get_num_threads() -> int:
@@ -59,4 +62,4 @@ def available_isas() -> list[str]:
 
 def set_isa(name: str | None) -> None:
     """Force one of `available_isas()` for the whole process. None restores the best."""
-    _core.set_isa(name or "")
+    _core.set_isa(text(name or "", "set_isa: the name"))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from packmul import _core, _extras
 from packmul._arrays import Array, as_numpy, float_name, from_core, is_on_gpu, is_torch, to_core
+from packmul._options import text, whole_number
 
 parse_spec = functools.lru_cache(maxsize=1024)(_core.Spec)
 
@@ -91,7 +92,8 @@ class QuantizedTensor:
         self, layout: str = "packmul", *, swizzled_scales: bool = False
     ) -> dict[str, Array]:
         """Copy the codes and scales, unchanged, into a tool's own names and packing."""
-        tensors = _core.to_tensors(*self.to("cpu")._handle(), layout, swizzled_scales)
+        text(layout, "to_tensors: layout")
+        tensors = _core.to_tensors(*self.to("cpu")._handle(), layout, bool(swizzled_scales))
         return {name: self._result(tensor) for name, tensor in tensors.items()}
 
     def __repr__(self) -> str:
@@ -130,13 +132,13 @@ def from_tensors(
         dtype: What to dequantize to. By default the recorded type, or the scales', or float32.
     """
     spec, storage = _core.from_tensors(
-        layout,
+        text(layout, "from_tensors: layout"),
         {name: _stored(tensor, f"from_tensors: '{name}'") for name, tensor in tensors.items()},
-        format or "",
-        group_size,
-        None if shape is None else list(shape),
+        text(format or "", "from_tensors: format"),
+        None if group_size is None else whole_number(group_size, "from_tensors: group_size"),
+        None if shape is None else [whole_number(n, "from_tensors: a length") for n in shape],
         None if dtype is None else float_name(dtype, "from_tensors: dtype"),
-        swizzled_scales,
+        bool(swizzled_scales),
     )
     q = QuantizedTensor(spec, from_core(storage, as_torch=any(map(is_torch, tensors.values()))))
     return q.to(next((each.device for each in tensors.values() if is_on_gpu(each)), "cpu"))

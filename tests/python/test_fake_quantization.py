@@ -101,3 +101,12 @@ def test_mistakes_leave_the_model_unchanged():
         pack_fake_quantized(model)
     with pytest.raises(ValueError, match="already has it"):
         add_fake_quantization(add_fake_quantization(model, inputs="int8"), "int8")
+
+
+def test_pytorch_s_own_encoder_layer_runs_packed():
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 64, batch_first=True).eval()
+    packmul.nn.add_fake_quantization(layer, "nf4")
+    x = torch.randn(1, 3, 64)
+    with torch.no_grad():
+        expected = layer(x)
+        torch.testing.assert_close(packmul.nn.pack_fake_quantized(layer)(x), expected)

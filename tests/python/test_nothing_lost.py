@@ -71,10 +71,14 @@ def test_a_full_disk_leaves_the_old_output(tmp_path, cli):
 
 def test_a_running_command_s_work_is_left_alone(tmp_path, cli):
     out = tmp_path / "out"
-    with pytest.raises(FileExistsError, match="made by something else meanwhile") as caught:  # noqa: PT012
+
+    def be_overtaken():
         with destination.all_or_nothing(out) as new:
             (new / "slow").touch()
             cli("quantize", FLOAT, out)
+
+    with pytest.raises(FileExistsError, match="made by something else meanwhile") as caught:
+        be_overtaken()
     (aside,) = tmp_path.glob("out-*")
     assert str(aside) in str(caught.value)
     assert (aside / "slow").exists()

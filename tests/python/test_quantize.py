@@ -47,6 +47,41 @@ def test_any_shape_axis_and_group_size(data):
         assert_same_bits(decoded_line[start:], alone)
 
 
+@given(st.data())
+def test_any_strides(data):
+    format = data.draw(st.sampled_from(FORMATS))
+    steps = st.sampled_from([1, 2, 3, -1, -2])
+    whole = gaussian(20, 20, 3, dtype=data.draw(st.sampled_from(FLOATS)))
+    view = whole.transpose(data.draw(st.permutations(range(3))))
+    view = view[tuple(slice(data.draw(st.integers(0, 2)), None, data.draw(steps)) for _ in "abc")]
+    q, expected = packmul.quantize(view, format), packmul.quantize(view.copy(), format)
+    assert_same_bits(q._storage, expected._storage)
+    matrix = packmul.quantize(view[0], format)
+    assert_same_bits(packmul.linear(view, matrix), packmul.linear(view.copy(), matrix))
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_a_layout_gives_back_the_same_tensor_or_refuses_it(data):
+    format = data.draw(st.sampled_from(FORMATS))
+    layout = data.draw(st.sampled_from(_core.layouts()))
+    shape = [
+        *data.draw(st.lists(st.sampled_from([1, 3, 8]), max_size=2)),
+        data.draw(st.sampled_from([7, 96, 128])),
+    ]
+    group_size = data.draw(st.sampled_from([None, -1, 32]))
+    q = packmul.quantize(
+        gaussian(*shape, dtype=data.draw(st.sampled_from(FLOATS))), format, group_size
+    )
+    try:
+        tensors = q.to_tensors(layout)
+    except ValueError:
+        assert layout != "packmul"
+        return
+    back = packmul.from_tensors(layout, tensors, format, q.group_size, shape, q.dtype)
+    assert_same_bits(packmul.dequantize(back), packmul.dequantize(q))
+
+
 def test_absmax_puts_the_peak_on_the_largest_code():
     w = np.float32([[-14, 7, 1, 3, 5], [0, 0, 0, 0, 0]])
     q = packmul.quantize(w, "int4", -1)

@@ -1,5 +1,8 @@
 """Large weights go through in slabs, which must never show in the result."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -122,3 +125,38 @@ def test_only_slabs_that_fit_are_joined():
     ]:
         with pytest.raises(ValueError, match=message):
             join(*arguments, **options)
+
+
+PEAK = """
+import re, sys, threading, time
+import packmul
+
+def anonymous():
+    return int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+
+def watch():
+    while True:
+        seen.append(anonymous())
+        time.sleep(0.002)
+
+packmul.from_pretrained(sys.argv[1])  # a tiny one, to import everything
+seen = [anonymous()]
+threading.Thread(target=watch, daemon=True).start()
+model = packmul.from_pretrained(sys.argv[2])
+print(max(seen) - seen[0], sum(parameter.nbytes for parameter in model.parameters()))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_loading_needs_room_for_the_packed_model_and_a_few_floats(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 96, "head_dim": 16}
+    config = transformers.MixtralConfig(**sizes, num_hidden_layers=8, dtype="float32")
+    with torch.device("meta"):
+        model = transformers.MixtralForCausalLM(config)
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.data.fill_(1)
+    model.save_pretrained(tmp_path)
+    command = [sys.executable, "-c", PEAK, save_model("mixtral", tmp_path / "tiny"), tmp_path]
+    peak, packed = map(int, subprocess.check_output(command).split())
+    largest = max(parameter.nbytes for parameter in model.parameters())
+    assert packed < peak < packed + 4 * largest < sum(p.nbytes for p in model.parameters()) / 2

@@ -110,6 +110,10 @@ def from_pretrained(
 
 def _tidied(name_or_folder: str | os.PathLike[str]) -> Any:
     path = Path(name_or_folder)
+    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+        raise ValueError(
+            f"{path} holds an adapter; load its base model, then use PeftModel.from_pretrained"
+        )
     tidy = folder.tidied(path) if path.is_dir() else path
     return name_or_folder if tidy is path else tidy
 

@@ -103,6 +103,8 @@ def pack_fake_quantized(model: nn.Module) -> nn.Module:
         if not name:
             return packed[layer]
         model.set_submodule(name, packed[layer])
+        if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer):
+            packed[layer].register_forward_pre_hook(_rule_out_fusing)
     if not packed:
         raise ValueError("pack_fake_quantized: no linear layer has fake-quantized weights")
     if hasattr(model, "all_tied_weights_keys"):  # one of Transformers'
@@ -152,3 +154,7 @@ def _before_forward(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return (layer.input_quantizer(args[0]), *args[1:]), kwargs
     name = "input" if "input" in kwargs else "x"
     return args, kwargs | {name: layer.input_quantizer(kwargs[name])}
+
+
+def _rule_out_fusing(layer: nn.Module, args: tuple[Any, ...]) -> None:
+    """PyTorch's encoder layer reads its children's weights itself, unless one has a hook."""
