@@ -150,6 +150,7 @@ def real_models(picture: Path) -> str:
 
 
 def _divergences(model: str) -> dict[tuple[str, str | None], float]:
+    import torch
     import transformers
 
     from packmul._quality.metrics import compare
@@ -159,15 +160,18 @@ def _divergences(model: str) -> dict[tuple[str, str | None], float]:
     transformers.logging.disable_progress_bar()
     folder = resolve(model)
     reference, windows = load_model(folder, "float32"), Windows(folder).consecutive(TEXT, 512)
+
+    def load(format: str, method: str | None) -> Any:
+        # Scales take the stored type, as in files. Transformers' `float` refuses packed models.
+        packed = packmul.from_pretrained(
+            folder, format, method=method, embedding_format=None, precision="exact"
+        )
+        return torch.nn.Module.float(packed)
+
     entries = [(format, method) for format in packmul.formats() for method in (None, "search")]
     found = []
     for first in range(0, len(entries), 14):  # as many as fit in a few gigabytes
-        models = {
-            f"{format}:{method}": packmul.from_pretrained(
-                folder, format, method=method, embedding_format=None, precision="exact"
-            ).float()
-            for format, method in entries[first : first + 14]
-        }
+        models = {str(entry): load(*entry) for entry in entries[first : first + 14]}
         found += [each.kl_divergence for each in compare(reference, models, windows)[1].values()]
     return dict(zip(entries, found, strict=True))
 

@@ -18,7 +18,7 @@ from packmul._files.targets import TARGETS, Target
 from packmul._recipe import Choice, Recipe
 
 # The formats in which `search` gave both test models a lower KL divergence: see docs/quality.md.
-SEARCHED_BY_DEFAULT = frozenset(each.name for each in _core.formats())
+SEARCHED_BY_DEFAULT = (*("affine2", "affine3", "affine4", "affine8", "nf4", "fp4", "mxfp4"),)
 CALIBRATION_TOKENS = 16384
 
 
