@@ -18,7 +18,10 @@ from packmul._files.targets import TARGETS, Target
 from packmul._recipe import Choice, Recipe
 
 # The formats in which `search` gave both test models a lower KL divergence: see docs/quality.md.
-SEARCHED_BY_DEFAULT = (*("affine2", "affine3", "affine4", "affine8", "nf4", "fp4", "mxfp4"),)
+SEARCHED_BY_DEFAULT = (
+    *("affine2", "affine3", "affine4", "affine5", "affine6", "affine8", "int4"),
+    *("nf4", "fp4", "mxfp4", "mxfp8_e4m3", "nvfp4", "fp8_e4m3"),
+)
 CALIBRATION_TOKENS = 16384
 
 
