@@ -19,8 +19,10 @@ from packmul._recipe import Choice, Recipe
 
 # The formats in which `search` gave both test models a lower KL divergence: see docs/quality.md.
 SEARCHED_BY_DEFAULT = (
-    *("affine2", "affine3", "affine4", "affine5", "affine6", "affine8", "int4"),
-    *("nf4", "fp4", "mxfp4", "mxfp8_e4m3", "nvfp4", "fp8_e4m3"),
+    *("affine2", "affine3", "affine4", "affine5", "affine6", "affine7", "affine8"),
+    *("int2", "int3", "int4", "int5", "int6", "int7", "nf4"),
+    *("fp4", "dynamic8", "mxfp4", "mxfp6_e2m3", "mxfp8_e4m3", "mxint4", "mxint8"),
+    *("nvfp4", "fp8_e4m3", "fp8_e5m2"),
 )
 CALIBRATION_TOKENS = 16384
 
