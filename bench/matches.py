@@ -71,8 +71,7 @@ def against_peers() -> str:
     return f"{table(header, lines)}\n\n{versions('llama-cpp-python', 'onnxruntime', 'torch')}"
 
 
-def other_shapes() -> str:
-    shapes = ((14336, 4096), (4096, 14336), (576, 1536))
+def other_shapes(*shapes: tuple[int, int]) -> str:
     races = [_race(_CONTENDERS, shape, ROWS, rounds=3) for shape in shapes]
     lines = []
     for ours, peers, _ in MATCHES:

@@ -22,7 +22,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 SUITES: dict[str, Callable[[], str]] = {
     "layers": matches.against_peers,
-    "shapes": matches.other_shapes,
+    "shapes": lambda: matches.other_shapes((14336, 4096), (4096, 14336)),
+    "small": lambda: matches.other_shapes((576, 1536)),
     "formats": matches.every_format,
     "rows": lambda: matches.by_rows(DOCS / "speed.svg"),
     "overheads": matches.overheads,

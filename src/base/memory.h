@@ -12,11 +12,15 @@ inline constexpr int64_t kCacheLine = 64;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0 ? 1 : 0); }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-/// Uninitialized bytes on a cache line, for weights and other long-lived arrays. Large blocks come
+/// Uninitialized bytes on a cache line, for long-lived arrays. Large blocks come
 /// straight from the system, in huge pages where it has them, and go straight back.
 std::shared_ptr<std::byte> allocate(int64_t bytes);
 
-/// The same for the length of one call. Up to some megabytes the heap is quicker, since it hands
+/// For a packed weight. Small ones share huge pages, which makes one row about a tenth quicker on
+/// Zen 3, and costs each thread that makes them at most one such page.
+std::shared_ptr<std::byte> allocate_weight(int64_t bytes);
+
+/// For the length of one call. Up to some megabytes the heap is quicker, since it hands
 /// back pages that are already there.
 std::shared_ptr<std::byte> allocate_briefly(int64_t bytes);
 

@@ -126,7 +126,7 @@ void Packed::read_codes(Panel panel, int lane, int64_t column, int64_t count,
 }
 
 std::shared_ptr<std::byte> allocate_packed(const Geometry& geometry) {
-  std::shared_ptr<std::byte> buffer = allocate(geometry.nbytes);
+  std::shared_ptr<std::byte> buffer = allocate_weight(geometry.nbytes);
   std::memset(buffer.get(), 0, geometry.codes_at);
   std::memset(buffer.get() + geometry.nbytes - kLineBytes, 0, kLineBytes);
   return buffer;

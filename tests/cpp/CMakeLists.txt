@@ -16,5 +16,5 @@ if(PACKMUL_FUZZER)
   add_executable(fuzz_layouts fuzz_layouts.cpp)
   target_compile_options(fuzz_layouts PRIVATE -fsanitize=fuzzer)
   # libFuzzer itself may be built on GNU's library.
-  target_link_libraries(fuzz_layouts PRIVATE packmul -fsanitize=fuzzer stdc++)
+  target_link_libraries(fuzz_layouts PRIVATE packmul -fsanitize=fuzzer c++ c++abi -l:libstdc++.so.6)
 endif()
