@@ -57,7 +57,7 @@ test-full: test-cpu test-oldest test-peers test-package
 # The environment has the newest Transformers. This puts the oldest in front of it.
 test-oldest: $(BUILD)/installed $(VENV)/has-test
 	python -m pip install --quiet --upgrade --target build/oldest 'transformers==$(OLDEST_TRANSFORMERS).*'
-	PYTHONPATH=$(abspath build/oldest) pytest -q
+	PYTHONPATH=$(abspath build/oldest) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -q
 
 # Against the live tools, with a real model.
 test-peers: $(BUILD)/installed $(VENV)/has-test $(VENV)/has-peers

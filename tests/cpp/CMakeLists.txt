@@ -18,3 +18,9 @@ if(PACKMUL_FUZZER)
   # libFuzzer itself may be built on GNU's library.
   target_link_libraries(fuzz_layouts PRIVATE packmul -fsanitize=fuzzer c++ c++abi -l:libstdc++.so.6)
 endif()
+
+# Other scripts build these. Naming them here gives clang-tidy their flags.
+file(GLOB others CONFIGURE_DEPENDS fuzz_*.cpp ../gpu/*/*.cpp ${PROJECT_SOURCE_DIR}/examples/cpp/*.cpp)
+add_library(packmul_linted OBJECT EXCLUDE_FROM_ALL ${others})
+packmul_internal(packmul_linted)
+target_link_libraries(packmul_linted PRIVATE packmul)

@@ -43,7 +43,7 @@ Trial::Input Trial::floats(DType dtype, const Shape& shape) {
   return {array, upload(job.queue(), array.view())};
 }
 
-Trial::Input Trial::integers(DType dtype, const std::vector<int64_t>& values) {
+Trial::Input Trial::integers(DType dtype, const std::vector<int64_t>& values) const {
   const Array array(dtype, {std::ssize(values)});
   if (dtype == DType::kInt32) {
     std::copy(values.begin(), values.end(), array.data<int32_t>());

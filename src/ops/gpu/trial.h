@@ -36,7 +36,7 @@ class Trial {
   explicit Trial(Queue& queue) : job(queue) {}
 
   Input floats(DType dtype, const Shape& shape);
-  Input integers(DType dtype, const std::vector<int64_t>& values);
+  Input integers(DType dtype, const std::vector<int64_t>& values) const;
   /// A random tensor that the same kernels would read as `like`, which has 2 or 3 axes or is
   /// stood in for by one of 2. A stack has 3 matrices.
   Weight weight(const Geometry& like);

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #ifdef __x86_64__
@@ -126,7 +127,7 @@ const char* run_block(unsigned threads) {
     }
     const auto done = std::count_if(all.fibers.begin(), all.fibers.begin() + threads,
                                     [](const Fiber& fiber) { return fiber.state == State::kDone; });
-    if (done == threads) return nullptr;
+    if (std::cmp_equal(done, threads)) return nullptr;
     if (done > 0) return "only part of a block reached a barrier";
   }
 }

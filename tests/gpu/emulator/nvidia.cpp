@@ -23,6 +23,7 @@ using namespace packmul::detail::cuda;  // NOLINT(*-using-namespace)
 
 namespace {
 
+// NOLINTNEXTLINE(performance-enum-size): they are returned as they are.
 enum : Status {
   kSuccess,
   kInvalidValue,

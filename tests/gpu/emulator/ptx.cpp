@@ -83,11 +83,13 @@ void cvt_rn_bf16x2_f32(Word& d, float high, float low) { d = Brain::pair(low, hi
 void fma_rn_f16x2(Word& d, Word a, Word b, Word c) { d = multiply_add<Half>(a, b, c); }
 void fma_rn_bf16x2(Word& d, Word a, Word b, Word c) { d = multiply_add<Brain>(a, b, c); }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
 #define PTX_PRODUCT(name, Type, Sum)                                                         \
   void name(Sum& d0, Sum& d1, Sum& d2, Sum& d3, Word a0, Word a1, Word a2, Word a3, Word b0, \
             Word b1, Sum c0, Sum c1, Sum c2, Sum c3) {                                       \
     join<Type, Sum>({&d0, &d1, &d2, &d3}, {{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}});   \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 PTX_PRODUCT(mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32, Half, float)
 PTX_PRODUCT(mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32, Brain, float)
