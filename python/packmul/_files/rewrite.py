@@ -160,9 +160,8 @@ class Rewrite:
             q = calibrated or choice.apply(slabs.label(layer.name, slab), layer.load(slab))
             try:
                 return self._as_packed(weight, q)
-            except (
-                ValueError
-            ) as error:  # for its shape: the layouts' own tools leave those in float
+            except ValueError as error:
+                # The layout refuses this shape, and its own tool leaves such weights in float.
                 return self._as_float(weight, weight.load(slab), str(error), slab)
 
         return pieces, make
