@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -154,11 +154,12 @@ def _tiny_call(through: str) -> list[Step]:
     layer = packmul.nn.Linear(q).eval()
     spec, storage = q._handle()
     arrays = (x.numpy(), spec, storage, None, "fast", np.empty((1, 16), np.float32))
-    call = {
+    calls: dict[str, Callable[[], object]] = {
         "function": lambda: packmul.linear(x, q, precision="fast"),
         "module": lambda: layer(x),
         "kernel": lambda: _core.linear(*arrays),
-    }[through]
+    }
+    call = calls[through]
     torch.set_grad_enabled(False)
     return [Step(lambda: [call() for _ in range(100)], 100)]
 
