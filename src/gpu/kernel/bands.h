@@ -65,10 +65,10 @@ INLINE void run(Thread self, SHARED Shared& shared, ARGUMENTS Arguments& given,
   for (int64_t group = begin; group < end; ++group) {
     const int64_t size = spoilt ? 0 : get_integer(sizes, int(given.sizes_dtype), group);
     const int64_t matrix = group - given.first_local;
-    const bool local = matrix >= 0 && matrix < given.locals;
+    const bool held = matrix >= 0 && matrix < given.locals;
     if (!whole) {
-      index = cut(bands, index, {first, size, local ? matrix : int64_t(kOtherRows)}, given.height);
-    } else if (local) {
+      index = cut(bands, index, {first, size, held ? matrix : int64_t(kOtherRows)}, given.height);
+    } else if (held) {
       put_band(bands, matrix, {first, size, spoilt ? int64_t(kSpoiltRows) : matrix});
     }
     first += size;

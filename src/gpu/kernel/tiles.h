@@ -122,7 +122,7 @@ INLINE void run(Thread self, SHARED Shared& shared, ARGUMENTS Arguments& product
   int64_t first_result = band.first;
   if (product.sums_over_bands != 0) {
     const int64_t line = int64_t(down % per_band) * kTile;
-    rows = {0, line, least(kTile, product.rows - line), band.first, band.count};
+    rows = Window{0, line, least(kTile, product.rows - line), band.first, band.count};
     first_result = down / per_band * product.rows + line;
   }
   if (rows.lines == 0) return;
