@@ -132,15 +132,14 @@ class Rewrite:
         role = self._architecture.role(weight.name, weight.shape, packed=False)
         if role is None or str(weight.dtype) not in FLOAT_NAMES:
             return _why_not_a_layer(weight)
-        inputs = weight.shape[-2 if self._architecture.is_transposed(weight.name) else -1]
+        turned = self._architecture.is_transposed(weight.name)
+        shape = (*weight.shape[:-2], *weight.shape[:-3:-1]) if turned else weight.shape
         choice = self._target.refusal(weight.name, role) or recipe.choose(
-            self._names(weight), role, inputs
+            self._names(weight), role, shape[-1]
         )
         if isinstance(choice, str):
             return choice
         self._check_holds(choice, weight.name)
-        turned = self._architecture.is_transposed(weight.name)
-        shape = (*weight.shape[:-2], *weight.shape[:-3:-1]) if turned else weight.shape
 
         def load(slab: Slab = None) -> NDArray[Any]:
             return self._oriented(weight, weight.load(slab))

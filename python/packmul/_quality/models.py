@@ -13,10 +13,11 @@ from packmul._hf.loading import from_pretrained, model_class
 
 def load_model(folder: Path, dtype: str, precision: str = "exact") -> Any:
     """A model that predicts the next token. Unlike `from_pretrained`, this leaves floats alone."""
-    if quantization_of(read_json(folder / "config.json")):
+    fields = read_json(folder / "config.json")
+    if quantization_of(fields):
         model = from_pretrained(folder, dtype=dtype, precision=precision)
     else:
-        refuse_code(read_json(folder / "config.json"), folder / "config.json")
+        refuse_code(fields, folder / "config.json")
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model, info = model_class(config).from_pretrained(
             folder, dtype=dtype, output_loading_info=True, use_safetensors=True
