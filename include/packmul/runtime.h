@@ -6,7 +6,7 @@
 
 namespace packmul {
 
-/// 0 restores the default: every core that the process may use.
+/// 0 restores the default: the cores in the CPU affinity mask, up to the cgroup's quota.
 void set_num_threads(int count);
 int get_num_threads();
 

@@ -86,6 +86,15 @@ std::shared_ptr<std::byte> allocate(int64_t bytes) {
   return from_heap(bytes);
 }
 
+std::shared_ptr<std::byte> allocate_zeros(int64_t bytes) {
+  std::shared_ptr<std::byte> block = allocate(bytes);
+#ifdef __linux__
+  if (bytes >= kSmallestMapping) return block;
+#endif
+  std::memset(block.get(), 0, bytes);
+  return block;
+}
+
 std::shared_ptr<std::byte> allocate_weight(int64_t bytes) {
 #ifdef __linux__
   thread_local Shelf shelf;

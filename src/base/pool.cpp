@@ -1,34 +1,10 @@
 #include "base/pool.h"
 
-#include <chrono>
+#include <algorithm>
 #include <system_error>
 #include <thread>
 
 namespace packmul::detail {
-namespace {
-
-// Long enough to bridge the gap between two calls from Python; waking a thread costs as much.
-constexpr std::chrono::microseconds kWatchTime{100};
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-template <class Condition>
-bool watch(const Condition& done) {
-  const auto deadline = std::chrono::steady_clock::now() + kWatchTime;
-  while (!done()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    relax();
-  }
-  return true;
-}
-
-}  // namespace
 
 void Pool::run(void (*body)(void*), void* data, int threads) {
   const std::unique_lock caller(caller_, std::try_to_lock);
@@ -37,36 +13,36 @@ void Pool::run(void (*body)(void*), void* data, int threads) {
     return;
   }
   try {
-    for (; workers_ < threads - 1; ++workers_) std::thread([this] { work(); }).detach();
+    while (std::ssize(workers_) < threads - 1) {
+      std::thread([this, worker = &workers_.emplace_back()] { work(*worker); }).detach();
+    }
   } catch (const std::system_error&) {
-    threads = workers_ + 1;  // the system has no more to give
+    workers_.pop_back();  // the system has no more to give
   }
+  const auto end = workers_.begin() + std::min<int64_t>(threads - 1, std::ssize(workers_));
   body_ = body;
   data_ = data;
-  seats_ = threads - 1;
-  {
-    const std::scoped_lock lock(sleep_);
-    ++job_number_;
-  }
-  wake_.notify_all();
+  std::for_each(workers_.begin(), end, [](Worker& worker) {
+    worker.state = State::kInvited;
+    worker.changed.notify();
+  });
   body(data);
-  seats_ = 0;
-  while (!watch([this] { return active_ == 0; })) std::this_thread::yield();
+  std::for_each(workers_.begin(), end, [](Worker& worker) {
+    State invited = State::kInvited;
+    if (!worker.state.compare_exchange_strong(invited, State::kIdle)) {
+      worker.changed.wait([&] { return worker.state == State::kIdle; });
+    }
+  });
 }
 
-void Pool::work() {
-  for (uint64_t seen = 0;;) {
-    const auto has_job = [&] { return job_number_ != seen; };
-    if (!watch(has_job)) {
-      std::unique_lock lock(sleep_);
-      wake_.wait(lock, has_job);
-    }
-    seen = job_number_;
-    ++active_;
-    int seats = seats_;
-    while (seats > 0 && !seats_.compare_exchange_weak(seats, seats - 1)) relax();
-    if (seats > 0) body_(data_);
-    --active_;
+void Pool::work(Worker& worker) {
+  for (;;) {
+    worker.changed.wait([&] { return worker.state == State::kInvited; });
+    State invited = State::kInvited;
+    if (!worker.state.compare_exchange_strong(invited, State::kWorking)) continue;
+    body_(data_);
+    worker.state = State::kIdle;
+    worker.changed.notify();
   }
 }
 

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <mutex>
+
+#include "base/memory.h"
+#include "base/signal.h"
 
 namespace packmul::detail {
 
@@ -17,16 +20,17 @@ class Pool {
   void run(void (*body)(void*), void* data, int threads);
 
  private:
-  [[noreturn]] void work();
+  enum class State : uint8_t { kIdle, kInvited, kWorking };
+
+  struct alignas(kCacheLine) Worker {
+    std::atomic<State> state{State::kIdle};
+    Signal changed;
+  };
+
+  [[noreturn]] void work(Worker& worker);
 
   std::mutex caller_;
-  int workers_ = 0;
-
-  std::mutex sleep_;
-  std::condition_variable wake_;
-  std::atomic<uint64_t> job_number_{0};
-  std::atomic<int> seats_{0};   // how many more workers may join the job
-  std::atomic<int> active_{0};  // workers that hold a seat or are asking for one
+  std::deque<Worker> workers_;
   void (*body_)(void*) = nullptr;
   void* data_ = nullptr;
 };

@@ -1,19 +1,15 @@
 #include "base/threads.h"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <atomic>
 #include <exception>
-#include <limits>
-#include <mutex>
-#include <thread>
 #include <utility>
-#include <vector>
 
 #include "base/check.h"
+#include "base/cores.h"
+#include "base/crew.h"
 #include "base/pool.h"
-#include "packmul/runtime.h"
 
 namespace packmul {
 namespace detail {
@@ -21,20 +17,12 @@ namespace {
 
 constexpr int kMostThreads = 4096;
 
-int usable_cores() {
-#ifdef __linux__
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-#endif
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-}
-
 struct State {
   std::atomic<int> requested{0};
   std::atomic<decltype(OpenMp::parallel)> omp_parallel{nullptr};
   std::atomic<decltype(OpenMp::max_threads)> omp_max_threads{nullptr};
   Pool* pool = new Pool;
-  int cores = usable_cores();
+  std::atomic<int> cores{usable_cores()};
   bool forked = false;
 };
 
@@ -55,62 +43,50 @@ State& state() {
 
 thread_local Polling* polling = nullptr;
 
-class Loop {
+// Where the loops that this thread starts will run.
+enum class Venue : uint8_t { kPool, kOwnCrew, kHere };
+thread_local Venue venue = Venue::kPool;
+thread_local int crew_size = 1;
+
+Crew& own_crew() {
+  thread_local Crew crew;
+  return crew;
+}
+
+class AtVenue {
  public:
-  Loop(int64_t count, int threads, void (*task)(const void*, int64_t), const void* context)
-      : runs_(std::min<int64_t>(threads, count)), task_(task), context_(context) {
-    const auto runs = static_cast<int64_t>(runs_.size());
-    for (int64_t i = 0; i < runs; ++i) {
-      runs_[i].next = count * i / runs;
-      runs_[i].end = count * (i + 1) / runs;
-    }
-  }
-
-  static void join(void* loop) { static_cast<Loop*>(loop)->drain(); }
-
-  void rethrow() const {
-    if (error_) std::rethrow_exception(error_);
-  }
+  explicit AtVenue(Venue now) : before_(std::exchange(venue, now)) {}
+  AtVenue(const AtVenue&) = delete;
+  AtVenue& operator=(const AtVenue&) = delete;
+  ~AtVenue() { venue = before_; }
 
  private:
-  struct alignas(kCacheLine) Run {
-    std::atomic<int64_t> next;
-    int64_t end = 0;
-  };
+  Venue before_;
+};
 
-  void drain() {
-    const size_t own = arrivals_++;
-    for (size_t step = 0; step < runs_.size(); ++step) {
-      Run& run = runs_[(own + step) % runs_.size()];
-      while (run.next.load(std::memory_order_relaxed) < run.end) {
-        const int64_t i = run.next.fetch_add(1, std::memory_order_relaxed);
-        if (i < run.end && i < first_failure_) attempt(i);
-      }
+// One entry to the pool. Every thread calls `join`.
+struct Entry {
+  void (*body)(const void*);
+  const void* context;
+  Crew& crew = own_crew();
+  const Venue* leader = &venue;
+  std::exception_ptr error = nullptr;
+
+  static void join(void* data) {
+    Entry& entry = *static_cast<Entry*>(data);
+    if (entry.leader != &venue) {
+      const AtVenue at(Venue::kHere);
+      entry.crew.serve();
+      return;
     }
-  }
-
-  void attempt(int64_t i) {
-    int64_t failed = -1;  // an interruption comes before every task
     try {
-      Polling::poll_if_due();
-      failed = i;
-      task_(context_, i);
+      const AtVenue at(Venue::kOwnCrew);
+      entry.body(entry.context);
     } catch (...) {
-      const std::scoped_lock lock(failing_);
-      if (failed < first_failure_) {
-        first_failure_ = failed;
-        error_ = std::current_exception();
-      }
+      entry.error = std::current_exception();
     }
+    entry.crew.dismiss();
   }
-
-  std::vector<Run> runs_;
-  void (*task_)(const void*, int64_t);
-  const void* context_;
-  std::atomic<size_t> arrivals_{0};
-  std::atomic<int64_t> first_failure_{std::numeric_limits<int64_t>::max()};
-  std::mutex failing_;
-  std::exception_ptr error_;
 };
 
 }  // namespace
@@ -122,6 +98,7 @@ Polling::~Polling() { polling = outer_; }
 void Polling::poll_if_due() {
   constexpr std::chrono::milliseconds kPeriod{100};
   if (polling == nullptr || std::chrono::steady_clock::now() - polling->last_ < kPeriod) return;
+  const AtVenue at(Venue::kHere);  // it may run a signal handler that calls us
   polling->poll_();
   polling->last_ = std::chrono::steady_clock::now();
 }
@@ -131,23 +108,51 @@ void share_threads(OpenMp runtime) {
   if (!state().forked) state().omp_parallel = runtime.parallel;
 }
 
-void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
-  const int threads = count > 1 ? get_num_threads() : 1;
+int thread_count() {
+  if (venue != Venue::kPool) return venue == Venue::kOwnCrew ? crew_size : 1;
+  if (const int requested = state().requested; requested > 0) return requested;
+  const auto shared = state().omp_max_threads.load();
+  return shared != nullptr ? shared() : state().cores.load();
+}
+
+void run_with_crew(int threads, void (*body)(const void*), const void* context) {
+  if (venue != Venue::kPool) {
+    body(context);
+    return;
+  }
   if (threads == 1) {
+    const AtVenue at(Venue::kHere);
+    body(context);
+    return;
+  }
+  // Always the whole team: GNU's runtime ends the threads that a smaller one leaves out.
+  const auto parallel = state().omp_parallel.load();
+  crew_size = parallel != nullptr ? thread_count() : threads;
+  Entry entry{body, context};
+  entry.crew.muster(crew_size);
+  if (parallel != nullptr) {
+    parallel(&Entry::join, &entry, crew_size, 0);
+  } else {
+    state().pool->run(&Entry::join, &entry, crew_size);
+  }
+  if (entry.error) std::rethrow_exception(entry.error);
+}
+
+void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+  if (count <= 1 || venue == Venue::kHere) {
     for (int64_t i = 0; i < count; ++i) {
       Polling::poll_if_due();
       task(context, i);
     }
-    return;
-  }
-  Loop loop(count, threads, task, context);
-  if (const auto parallel = state().omp_parallel.load()) {
-    // Always the whole team: GNU's runtime ends the threads that a smaller one leaves out.
-    parallel(&Loop::join, &loop, threads, 0);
+  } else if (venue == Venue::kOwnCrew) {
+    const AtVenue at(Venue::kHere);
+    own_crew().share(count, task, context, &Polling::poll_if_due);
   } else {
-    state().pool->run(&Loop::join, &loop, static_cast<int>(std::min<int64_t>(threads, count)));
+    const auto again = [=] { run_tasks(count, task, context); };
+    run_with_crew(
+        static_cast<int>(std::min<int64_t>(thread_count(), count)),
+        [](const void* call) { (*static_cast<decltype(&again)>(call))(); }, &again);
   }
-  loop.rethrow();
 }
 
 }  // namespace detail
@@ -158,13 +163,12 @@ void set_num_threads(int count) {
                  ", or 0 for the default, not ", count);
   }
   detail::state().requested = count;
+  detail::state().cores = detail::usable_cores();
 }
 
 int get_num_threads() {
-  const detail::State& state = detail::state();
-  if (const int requested = state.requested; requested > 0) return requested;
-  const auto shared = state.omp_max_threads.load();
-  return shared != nullptr ? shared() : state.cores;
+  detail::state().cores = detail::usable_cores();
+  return detail::thread_count();
 }
 
 }  // namespace packmul

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "base/memory.h"
+#include "packmul/runtime.h"
 
 namespace packmul::detail {
 
@@ -36,12 +37,27 @@ class Polling {
   Polling* outer_;
 };
 
+/// The threads that a loop started here would have. Unlike `get_num_threads`, this does not ask
+/// the system again, so it costs nothing.
+int thread_count();
+
+void run_with_crew(int threads, void (*body)(const void* context), const void* context);
+
+/// Calls `body()` on this thread, within one entry to the thread pool. Its loops then start in a
+/// fraction of a microsecond, and allocate nothing.
+template <class Body>
+void with_crew(const Body& body) {
+  run_with_crew(
+      get_num_threads(), [](const void* context) { (*static_cast<const Body*>(context))(); },
+      &body);
+}
+
 void run_tasks(int64_t count, void (*task)(const void* context, int64_t index),
                const void* context);
 
 /// Calls `task(i)` for each i below `count`. Each thread starts on a run of consecutive tasks,
 /// which keeps its reads sequential, and then helps the others. If tasks throw, the exception of
-/// the lowest one is rethrown, whatever the thread count.
+/// the lowest one is rethrown, whatever the thread count. A loop within a task stays on its thread.
 template <class Task>
 void parallel_for(int64_t count, const Task& task) {
   run_tasks(
