@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "base/threads.h"
 #include "cpu/scratch.h"
@@ -20,42 +21,51 @@ void widen_padded(const Kernels& kernels, const Matrix& x, int64_t row, int64_t 
 
 }  // namespace
 
-// Rows are an odd number of cache lines apart, so that those of a tile fall in different sets.
-Activations::Activations(int64_t rows, int64_t columns, int span)
-    : span_(span),
-      padded_(round_up(columns, kBlock)),
-      stride_((ceil_div(bytes_before(padded_), kCacheLine) | 1) * kCacheLine),
-      data_(allocate_briefly(rows * stride_)) {}
-
-Activations Activations::floats(const Kernels& kernels, const Matrix& x) {
-  Activations result(x.rows, x.columns, 0);
-  parallel_ranges(x.rows, x.columns, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      auto* to = reinterpret_cast<float*>(result.data_.get() + row * result.stride_);
-      widen_padded(kernels, x, row, 0, result.padded_, to);
-    }
-  });
-  return result;
+void Activations::reshape(int64_t rows, int64_t columns, int span) {
+  static_assert(kFastChunk / kPatch <= 16);
+  span_ = span;
+  padded_ = round_up(columns, kBlock);
+  // Rows are an odd number of cache lines apart, so that those of a tile fall in different sets.
+  stride_ = (ceil_div(bytes_before(padded_), kCacheLine) | 1) * kCacheLine;
+  chunks_ = span > 0 ? ceil_div(padded_, kFastChunk) : 0;
+  data_.reserve(rows * stride_);
+  if (span > 0) leftovers_.reserve(rows * stride_);
+  patched_.assign(rows * chunks_, 0);
 }
 
-Activations Activations::rounded(const Kernels& kernels, const Matrix& x, int span) {
-  static_assert(kFastChunk / kPatch <= 16);
-  Activations result(x.rows, x.columns, span);
-  result.leftovers_.reset(
-      new std::byte[x.rows * result.stride_]);  // NOLINT(modernize-make-unique): not zeroed
-  result.chunks_ = ceil_div(result.padded_, kFastChunk);
-  result.patched_.resize(x.rows * result.chunks_);
+void Activations::set_row(const Kernels& kernels, int64_t row, const Matrix& x) {
+  std::byte* to = data_.data() + row * stride_;
+  if (span_ == 0) {
+    widen_padded(kernels, x, 0, 0, padded_, reinterpret_cast<float*>(to));
+    return;
+  }
+  alignas(kCacheLine) std::array<float, kFastChunk> values;
+  for (int64_t first = 0; first < padded_; first += kFastChunk) {
+    const int64_t count = std::min<int64_t>(kFastChunk, padded_ - first);
+    widen_padded(kernels, x, 0, first, count, values.data());
+    kernels.round[span_index(span_)](values.data(), whole_spans(count, span_),
+                                     to + bytes_before(first));
+  }
+  round_leftovers(kernels, x, row);
+}
+
+void Activations::copy_row(int64_t from, int64_t to) {
+  copy_bytes(data_.data() + to * stride_, data_.data() + from * stride_, stride_);
+  const auto masks = patched_.begin() + from * chunks_;
+  if (std::any_of(masks, masks + chunks_, std::identity())) {
+    std::copy_n(masks, chunks_, patched_.begin() + to * chunks_);
+    copy_bytes(leftovers_.data() + to * stride_, leftovers_.data() + from * stride_, stride_);
+  }
+}
+
+Activations Activations::of(const Kernels& kernels, const Matrix& x, int span) {
+  Activations result;
+  result.reshape(x.rows, x.columns, span);
+  const int64_t row_bytes = x.columns * size_of(x.dtype);
   parallel_ranges(x.rows, x.columns, [&](int64_t begin, int64_t end) {
-    alignas(kCacheLine) std::array<float, kFastChunk> values;
     for (int64_t row = begin; row < end; ++row) {
-      for (int64_t first = 0; first < result.padded_; first += kFastChunk) {
-        const int64_t count = std::min<int64_t>(kFastChunk, result.padded_ - first);
-        widen_padded(kernels, x, row, first, count, values.data());
-        kernels.round[span_index(span)](
-            values.data(), count / span,
-            result.data_.get() + row * result.stride_ + result.bytes_before(first));
-      }
-      result.round_leftovers(kernels, x, row);
+      const std::byte* values = static_cast<const std::byte*>(x.data) + row * row_bytes;
+      result.set_row(kernels, row, {values, x.dtype, 1, x.columns});
     }
   });
   return result;
@@ -67,7 +77,7 @@ void Activations::round_leftovers(const Kernels& kernels, const Matrix& x, int64
   constexpr float kStandsOut = 2.5F;
   const int64_t span_bytes = rounded_bytes(span_, span_);
   const int64_t spans = padded_ / span_;
-  const std::byte* rounded = data_.get() + row * stride_;
+  const std::byte* rounded = data_.data() + row * stride_;
   const auto scale_of = [&](int64_t span) {
     return load<SpanHeader>(rounded + span * span_bytes).scale;
   };
@@ -85,7 +95,7 @@ void Activations::round_leftovers(const Kernels& kernels, const Matrix& x, int64
     const int64_t first = span * span_ / kPatch * kPatch;
     const int64_t count = std::min<int64_t>(kPatch, padded_ - first);
     alignas(kCacheLine) std::array<float, kPatch> left;
-    widen_padded(kernels, x, row, first, count, left.data());
+    widen_padded(kernels, x, 0, first, count, left.data());
     for (int64_t done = 0; done < count; done += span_) {
       span = (first + done) / span_;
       const float scale = scale_of(span);
@@ -94,7 +104,7 @@ void Activations::round_leftovers(const Kernels& kernels, const Matrix& x, int64
       for (int i = 0; i < span_; ++i) left[done + i] -= scale * static_cast<float>(values[i]);
     }
     kernels.round[span_index(span_)](left.data(), count / span_,
-                                     &leftovers_[row * stride_ + bytes_before(first)]);
+                                     leftovers_.data() + row * stride_ + bytes_before(first));
     patched_[row * chunks_ + first / kFastChunk] |= 1 << first % kFastChunk / kPatch;
   }
 }
@@ -153,19 +163,21 @@ void transpose(const Kernels& kernels, const Matrix& x, float* to, int64_t strid
 
 // Only dense products take these, and they read no padding.
 Activations Activations::transposed(const Kernels& kernels, const Matrix& x) {
-  Activations result(x.columns, x.rows, 0);
-  transpose(kernels, x, reinterpret_cast<float*>(result.data_.get()),
+  Activations result;
+  result.reshape(x.columns, x.rows, 0);
+  transpose(kernels, x, reinterpret_cast<float*>(result.data_.data()),
             result.stride_ / sizeof(float));
   return result;
 }
 
 Activations Activations::from_codes(const Parts& x, int span) {
   const int64_t columns = x.spec.shape[1];
-  Activations result(x.spec.shape[0], columns, span);
+  Activations result;
+  result.reshape(x.spec.shape[0], columns, span);
   const int sign = 1 << (x.spec.format->bits - 1);
   parallel_ranges(x.spec.shape[0], columns, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      std::byte* to = result.data_.get() + row * result.stride_;
+      std::byte* to = result.data_.data() + row * result.stride_;
       for (int64_t first = 0; first < result.padded_;
            first += span, to += rounded_bytes(span, span)) {
         const uint8_t* __restrict codes = x.codes.data<uint8_t>() + row * columns + first;

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -37,39 +36,47 @@ struct Patch {
 /// Each row is padded with zeros to whole blocks.
 class Activations {
  public:
-  static Activations floats(const Kernels& kernels, const Matrix& x);
-  static Activations rounded(const Kernels& kernels, const Matrix& x, int span);
+  Activations() = default;
+
+  /// `x` rounded in spans of `span`, or if that is 0, as floats.
+  static Activations of(const Kernels& kernels, const Matrix& x, int span);
+  static Activations floats(const Kernels& kernels, const Matrix& x) { return of(kernels, x, 0); }
   /// The columns of `x` as rows of floats.
   static Activations transposed(const Kernels& kernels, const Matrix& x);
   /// Rows that are already signed integers, with one scale each.
   static Activations from_codes(const Parts& x, int span);
 
+  /// Makes room for rows that are then set one by one. It allocates only to grow.
+  void reshape(int64_t rows, int64_t columns, int span);
+  /// Sets a row from a matrix of one row. Threads may set different rows at once.
+  void set_row(const Kernels& kernels, int64_t row, const Matrix& x);
+  void copy_row(int64_t from, int64_t to);
+
   /// `count` rows from `first`, starting at `input`, which begins a span.
   Rows rows(int64_t first, int64_t count, int64_t input) const {
-    return {data_.get() + first * stride_ + bytes_before(input), stride_, count};
+    return {data_.data() + first * stride_ + bytes_before(input), stride_, count};
   }
 
   /// The patches among some rows, in the chunk that starts at `input`, in order of input.
   void find_patches(int64_t first, int64_t count, int64_t input, std::vector<Patch>& patches) const;
 
   Rows leftovers(const Patch& patch) const {
-    return {leftovers_.get() + patch.first_row * stride_ + bytes_before(patch.input), stride_,
+    return {leftovers_.data() + patch.first_row * stride_ + bytes_before(patch.input), stride_,
             patch.rows};
   }
 
  private:
   void round_leftovers(const Kernels& kernels, const Matrix& x, int64_t row);
-  Activations(int64_t rows, int64_t columns, int span);
 
   int64_t bytes_before(int64_t input) const {
     return span_ > 0 ? rounded_bytes(input, span_) : input * int64_t{sizeof(float)};
   }
 
-  int span_;  // 0 for floats
-  int64_t padded_;
-  int64_t stride_;
-  std::shared_ptr<std::byte> data_;
-  std::unique_ptr<std::byte[]> leftovers_;  // laid out like `data_`, but written only where patched
+  int span_ = 0;  // 0 for floats
+  int64_t padded_ = 0;
+  int64_t stride_ = 0;
+  Buffer<std::byte> data_;
+  Buffer<std::byte> leftovers_;  // laid out like `data_`, but written only where patched
   int64_t chunks_ = 0;
   std::vector<uint16_t> patched_;  // for each chunk of each row, a bit for each `kPatch` inputs
 };

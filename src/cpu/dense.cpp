@@ -68,12 +68,18 @@ DenseOperand dense_operand(const Kernels& kernels, const Matrix& first, bool tra
           transposed};
 }
 
+void accumulate_dense(const Kernels& kernels, const Activations& x, const DenseOperand& operand,
+                      int64_t depth, int64_t outputs, const Task& task, Scratch& scratch) {
+  accumulate(kernels, x, operand, outputs, {0, depth, task.segment.matrix, task.segment.first_row},
+             task, scratch);
+}
+
 void multiply_dense(const Kernels& kernels, const Activations& x, const DenseOperand& operand,
                     int64_t depth, std::span<const Segment> segments, const Output& out) {
-  run_product(kernels, segments, depth, 4, out, [&](const Task& task, Scratch& scratch) {
-    accumulate(kernels, x, operand, out.columns,
-               {0, depth, task.segment.matrix, task.segment.first_row}, task, scratch);
-  });
+  run_product(kernels, segments, depth, kDenseTileStep, out,
+              [&](const Task& task, Scratch& scratch) {
+                accumulate_dense(kernels, x, operand, depth, out.columns, task, scratch);
+              });
 }
 
 void multiply_within_groups(const Kernels& kernels, const Activations& x, int64_t x_rows,
@@ -83,13 +89,14 @@ void multiply_within_groups(const Kernels& kernels, const Activations& x, int64_
     results.push_back({group.matrix * x_rows, x_rows, group.matrix});
   const DenseOperand operand = dense_operand(kernels, rhs, false);
   const int64_t usual_depth = rhs.rows / std::max<int64_t>(std::ssize(groups), 1);
-  run_product(kernels, results, usual_depth, 4, out, [&](const Task& task, Scratch& scratch) {
-    const Segment& group = groups[task.segment.matrix];
-    accumulate(kernels, x, operand, out.columns,
-               {group.first_row, group.first_row + group.rows, 0,
-                task.segment.first_row - group.matrix * x_rows},
-               task, scratch);
-  });
+  run_product(kernels, results, usual_depth, kDenseTileStep, out,
+              [&](const Task& task, Scratch& scratch) {
+                const Segment& group = groups[task.segment.matrix];
+                accumulate(kernels, x, operand, out.columns,
+                           {group.first_row, group.first_row + group.rows, 0,
+                            task.segment.first_row - group.matrix * x_rows},
+                           task, scratch);
+              });
 }
 
 }  // namespace packmul::detail::cpu

@@ -21,6 +21,13 @@ struct DenseOperand {
 /// A stack of `rows` by `columns` matrices in memory.
 DenseOperand dense_operand(const Kernels& kernels, const Matrix& first, bool transposed);
 
+/// Dense products start their tasks on multiples of this many tiles.
+inline constexpr int64_t kDenseTileStep = 4;
+
+/// One task of `multiply_dense`, for a product with so many `outputs`.
+void accumulate_dense(const Kernels& kernels, const Activations& x, const DenseOperand& operand,
+                      int64_t depth, int64_t outputs, const Task& task, Scratch& scratch);
+
 /// `out[r] = x[r] @ matrix` for the rows of each segment. The sums are `depth` long.
 void multiply_dense(const Kernels& kernels, const Activations& x, const DenseOperand& operand,
                     int64_t depth, std::span<const Segment> segments, const Output& out);

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "cpu/layer_kernels.h"
 #include "format/parts.h"
 #include "tensor/panel.h"
 
@@ -160,6 +161,12 @@ struct Kernels {
   void (*widen)(const void* from, DType dtype, int64_t count, float* to);
   void (*narrow)(const float* from, int64_t count, DType dtype, void* to);
   std::array<void (*)(const float* x, int64_t spans, std::byte* rounded), kSpanChoices> round;
+
+  /// Like a `Multiply`, for up to 16 rows of `depth` floats as a linear layer holds them.
+  void (*multiply_plain)(const void* weights, DType dtype, int64_t outputs, int64_t depth, Rows x,
+                         FloatLine* sums);
+
+  LayerKernels layers;
 };
 
 /// The best instruction set that this CPU has, unless another was forced.

@@ -2,15 +2,14 @@
 
 #include <algorithm>
 
-#include "cpu/panel_reader.h"
-
 namespace packmul::detail::cpu {
 namespace {
 
-class PackedProduct {
+// A product while it runs.
+class Pass {
  public:
-  PackedProduct(const KernelPlan& plan, const Activations& x, const Packed& weight)
-      : plan_(plan), x_(x), geometry_(weight.geometry()), reader_(weight, plan) {}
+  Pass(const Activations& x, const PanelReader& reader)
+      : plan_(reader.plan()), x_(x), geometry_(reader.geometry()), reader_(reader) {}
 
   void packed(const Task& task, Scratch& scratch) const {
     Multiply* kernel = plan_.precision == Precision::kFast
@@ -120,33 +119,47 @@ class PackedProduct {
   const KernelPlan& plan_;
   const Activations& x_;
   const Geometry& geometry_;
-  PanelReader reader_;
+  const PanelReader& reader_;
 };
 
 }  // namespace
 
+void PackedProduct::cut(std::span<const Segment> segments, Schedule& schedule) const {
+  const Geometry& geometry = reader_.geometry();
+  if (reader_.plan().direction == Direction::kAcrossGroups) {
+    schedule.cut(segments, geometry.columns, geometry.rows, 64 / kLanes);
+  } else {
+    schedule.cut(segments, geometry.rows, geometry.columns, 1);
+  }
+}
+
+void PackedProduct::accumulate(const Activations& x, const Task& task, Scratch& scratch) const {
+  const KernelPlan& plan = reader_.plan();
+  const Pass pass(x, reader_);
+  if (plan.direction == Direction::kAcrossGroups) {
+    pass.transposed_tiles(task, scratch);
+  } else if (plan.multiplies_packed(task.segment.rows)) {
+    pass.packed(task, scratch);
+  } else if (plan.precision == Precision::kFast) {
+    pass.fast_tiles(task, scratch);
+  } else {
+    pass.float_tiles(task, scratch);
+  }
+}
+
 void multiply(const KernelPlan& plan, const Activations& x, const Packed& weight,
               std::span<const Segment> segments, const Output& out) {
-  const PackedProduct product(plan, x, weight);
-  const bool across = plan.direction == Direction::kAcrossGroups;
-  const Geometry& geometry = weight.geometry();
-  run_product(*plan.kernels, segments, across ? geometry.rows : geometry.columns,
-              across ? 64 / kLanes : 1, out, [&](const Task& task, Scratch& scratch) {
-                if (plan.direction == Direction::kAcrossGroups) {
-                  product.transposed_tiles(task, scratch);
-                } else if (plan.multiplies_packed(task.segment.rows)) {
-                  product.packed(task, scratch);
-                } else if (plan.precision == Precision::kFast) {
-                  product.fast_tiles(task, scratch);
-                } else {
-                  product.float_tiles(task, scratch);
-                }
-              });
+  const PackedProduct product(plan, weight);
+  Schedule schedule;
+  product.cut(segments, schedule);
+  parallel_for(schedule.size(), [&](int64_t index) {
+    run_task(*plan.kernels, schedule[index], out,
+             [&](const Task& task, Scratch& scratch) { product.accumulate(x, task, scratch); });
+  });
 }
 
 Activations prepare(const KernelPlan& plan, const Matrix& x) {
-  return plan.precision == Precision::kFast ? Activations::rounded(*plan.kernels, x, plan.span)
-                                            : Activations::floats(*plan.kernels, x);
+  return Activations::of(*plan.kernels, x, plan.activation_span());
 }
 
 }  // namespace packmul::detail::cpu

@@ -4,11 +4,26 @@
 #include <span>
 
 #include "cpu/activations.h"
+#include "cpu/panel_reader.h"
 #include "cpu/plan.h"
 #include "cpu/schedule.h"
 #include "tensor/packed.h"
 
 namespace packmul::detail::cpu {
+
+/// A product that is planned once, and whose tasks run on the caller's threads without allocating.
+class PackedProduct {
+ public:
+  /// `weight` must outlive it.
+  PackedProduct(const KernelPlan& plan, const Packed& weight) : reader_(weight, plan) {}
+
+  const KernelPlan& plan() const { return reader_.plan(); }
+  void cut(std::span<const Segment> segments, Schedule& schedule) const;
+  void accumulate(const Activations& x, const Task& task, Scratch& scratch) const;
+
+ private:
+  PanelReader reader_;
+};
 
 /// Writes the rows of `out` that `segments` name. `x` is rounded if the plan is `fast`.
 void multiply(const KernelPlan& plan, const Activations& x, const Packed& weight,

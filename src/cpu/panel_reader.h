@@ -14,6 +14,9 @@ class PanelReader {
  public:
   PanelReader(const Packed& packed, const KernelPlan& plan);
 
+  const KernelPlan& plan() const { return plan_; }
+  const Geometry& geometry() const { return geometry_; }
+
   /// Up to `most` columns of a panel, from `column`. Both are multiples of 64.
   /// For a ragged plan this also fills `scratch.boundaries`.
   Weights read(Panel panel, int64_t column, int64_t most, Scratch& scratch) const;
@@ -28,7 +31,7 @@ class PanelReader {
 
   const Packed& packed_;
   const Geometry& geometry_;
-  const KernelPlan& plan_;
+  KernelPlan plan_;
   Tables tables_;
   ScaleDecoder decode_scale_;
   int64_t scale_size_;

@@ -44,6 +44,9 @@ struct KernelPlan {
   /// Why it is slower than asked for, if it is.
   std::string_view note;
 
+  /// The span that activations are rounded in, or 0 if they stay floats.
+  int activation_span() const { return precision == Precision::kFast ? span : 0; }
+
   bool multiplies_packed(int64_t rows) const {
     const int most =
         precision == Precision::kFast ? fast->most_packed_rows : kernels->most_packed_exact_rows;

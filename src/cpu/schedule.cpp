@@ -1,11 +1,6 @@
 #include "cpu/schedule.h"
 
 #include <algorithm>
-#include <cstring>
-#include <vector>
-
-#include "base/threads.h"
-#include "packmul/runtime.h"
 
 namespace packmul::detail::cpu {
 namespace {
@@ -15,19 +10,15 @@ constexpr int64_t kLeastWork = 1 << 17;
 // Enough that the last task, or a slow core, holds the others up by little.
 constexpr int64_t kTasksPerThread = 16;
 
-// Up to `kTaskRows` rows of a segment, and the number of its first task.
-struct Band {
-  Segment segment;
-  int64_t first_task = 0;
-  int64_t tiles_per_task = 0;
-};
+}  // namespace
 
 // Wide tasks reuse activations from cache, so they are as wide as balance allows.
-std::vector<Band> cut(std::span<const Segment> segments, int64_t tiles, int64_t depth,
-                      int64_t tile_step) {
+void Schedule::cut(std::span<const Segment> segments, int64_t outputs, int64_t depth,
+                   int64_t tile_step) {
   // A multiple of the height of every register tile.
   constexpr int64_t kRowStep = 24;
-  std::vector<Band> bands;
+  tiles_ = ceil_div(outputs, kLanes);
+  bands_.clear();
   int64_t all_rows = 0;
   for (const Segment& segment : segments) {
     if (segment.rows == 0) continue;
@@ -35,21 +26,26 @@ std::vector<Band> cut(std::span<const Segment> segments, int64_t tiles, int64_t 
         round_up(ceil_div(segment.rows, ceil_div(segment.rows, kTaskRows)), kRowStep);
     for (int64_t row = 0; row < segment.rows; row += height) {
       const int64_t rows = std::min(height, segment.rows - row);
-      bands.push_back({{segment.first_row + row, rows, segment.matrix}});
+      bands_.push_back({{segment.first_row + row, rows, segment.matrix}});
     }
     all_rows += segment.rows;
   }
-  const int64_t share = all_rows * tiles / (kTasksPerThread * get_num_threads());
+  const int64_t share = all_rows * tiles_ / (kTasksPerThread * thread_count());
   const int64_t least = ceil_div(kLeastWork, std::max<int64_t>(depth, 1) * kLanes);
-  int64_t tasks = 0;
-  for (Band& band : bands) {
+  size_ = 0;
+  for (Band& band : bands_) {
     const int64_t wanted = ceil_div(std::max(share, least), band.segment.rows);
     band.tiles_per_task = std::min<int64_t>(round_up(wanted, tile_step), kTaskTiles);
-    band.first_task = tasks;
-    tasks += ceil_div(tiles, band.tiles_per_task);
+    band.first_task = size_;
+    size_ += ceil_div(tiles_, band.tiles_per_task);
   }
-  bands.push_back({{}, tasks});
-  return bands;
+}
+
+Task Schedule::operator[](int64_t index) const {
+  const Band& band = *std::prev(std::partition_point(
+      bands_.begin(), bands_.end(), [&](const Band& each) { return each.first_task <= index; }));
+  const int64_t first_tile = (index - band.first_task) * band.tiles_per_task;
+  return {band.segment, first_tile, std::min(band.tiles_per_task, tiles_ - first_tile)};
 }
 
 void write_out(const Kernels& kernels, const Task& task, Scratch& scratch, const Output& out) {
@@ -59,7 +55,7 @@ void write_out(const Kernels& kernels, const Task& task, Scratch& scratch, const
   alignas(kCacheLine) std::array<float, kTaskTiles * kLanes> values;
   alignas(kCacheLine) std::array<float, kTaskTiles * kLanes> addend;
   for (int64_t row = 0; row < task.segment.rows; ++row) {
-    const int64_t at = (task.segment.first_row + row) * out.columns + column;
+    const int64_t at = (task.segment.first_row + row) * out.stride + column;
     for (int64_t tile = 0; tile < task.tiles; ++tile) {
       store(values.data(), tile, task.sums(scratch, tile)[row]);
     }
@@ -73,25 +69,6 @@ void write_out(const Kernels& kernels, const Task& task, Scratch& scratch, const
     }
     kernels.narrow(values.data(), count, out.dtype, static_cast<std::byte*>(out.data) + at * size);
   }
-}
-
-}  // namespace
-
-void run_product(const Kernels& kernels, std::span<const Segment> segments, int64_t depth,
-                 int64_t tile_step, const Output& out,
-                 const std::function<void(const Task&, Scratch&)>& accumulate) {
-  const int64_t tiles = ceil_div(out.columns, kLanes);
-  const std::vector<Band> bands = cut(segments, tiles, depth, tile_step);
-  parallel_for(bands.back().first_task, [&](int64_t index) {
-    const Band& band = *std::prev(std::partition_point(
-        bands.begin(), bands.end(), [&](const Band& each) { return each.first_task <= index; }));
-    const int64_t first_tile = (index - band.first_task) * band.tiles_per_task;
-    const Task task{band.segment, first_tile, std::min(band.tiles_per_task, tiles - first_tile)};
-    Scratch& scratch = thread_scratch();
-    std::memset(scratch.sums.data(), 0, task.tiles * task.segment.rows * sizeof(FloatLine));
-    accumulate(task, scratch);
-    write_out(kernels, task, scratch, out);
-  });
 }
 
 }  // namespace packmul::detail::cpu

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <cstring>
 #include <span>
+#include <vector>
 
+#include "base/threads.h"
 #include "cpu/scratch.h"
 
 namespace packmul::detail::cpu {
@@ -37,12 +39,52 @@ struct Output {
   const void* addend = nullptr;
   DType addend_dtype = DType::kFloat32;
   bool addend_rows = false;
+  /// Elements from one row to the next.
+  int64_t stride = columns;
 };
 
-/// Calls `accumulate` to add each task's products to its sums, then writes them out.
-/// `depth` is the length of the sums, and tasks start on multiples of `tile_step` tiles.
+/// The tasks of one product. One that is cut again reuses its memory.
+class Schedule {
+ public:
+  /// `depth` is the length of the sums, and tasks start on multiples of `tile_step` tiles.
+  void cut(std::span<const Segment> segments, int64_t outputs, int64_t depth, int64_t tile_step);
+
+  int64_t size() const { return size_; }
+  Task operator[](int64_t index) const;
+
+ private:
+  /// Up to `kTaskRows` rows of a segment, and the number of its first task.
+  struct Band {
+    Segment segment;
+    int64_t first_task = 0;
+    int64_t tiles_per_task = 0;
+  };
+
+  std::vector<Band> bands_;
+  int64_t tiles_ = 0;
+  int64_t size_ = 0;
+};
+
+void write_out(const Kernels& kernels, const Task& task, Scratch& scratch, const Output& out);
+
+/// Calls `accumulate(task, scratch)` to add the task's products to its sums, then writes them out.
+template <class Accumulate>
+void run_task(const Kernels& kernels, const Task& task, const Output& out,
+              const Accumulate& accumulate) {
+  Scratch& scratch = thread_scratch();
+  std::memset(scratch.sums.data(), 0, task.tiles * task.segment.rows * sizeof(FloatLine));
+  accumulate(task, scratch);
+  write_out(kernels, task, scratch, out);
+}
+
+/// Cuts a product, and runs all its tasks.
+template <class Accumulate>
 void run_product(const Kernels& kernels, std::span<const Segment> segments, int64_t depth,
-                 int64_t tile_step, const Output& out,
-                 const std::function<void(const Task&, Scratch&)>& accumulate);
+                 int64_t tile_step, const Output& out, const Accumulate& accumulate) {
+  Schedule schedule;
+  schedule.cut(segments, out.columns, depth, tile_step);
+  parallel_for(schedule.size(),
+               [&](int64_t index) { run_task(kernels, schedule[index], out, accumulate); });
+}
 
 }  // namespace packmul::detail::cpu

@@ -12,6 +12,13 @@ packmul_internal(packmul_tests)
 target_link_libraries(packmul_tests PRIVATE packmul GTest::gtest_main Threads::Threads)
 add_test(NAME packmul_tests COMMAND packmul_tests --gtest_brief=1)
 
+if(NOT PACKMUL_GTEST_SOURCE AND NOT PACKMUL_EMULATE_AVX512)  # so not emulated or sanitized
+  add_executable(allocations allocations.cpp)
+  packmul_internal(allocations)
+  target_link_libraries(allocations PRIVATE packmul GTest::gtest_main)
+  add_test(NAME allocations COMMAND allocations --gtest_brief=1)
+endif()
+
 if(PACKMUL_FUZZER)
   add_executable(fuzz_layouts fuzz_layouts.cpp)
   target_compile_options(fuzz_layouts PRIVATE -fsanitize=fuzzer)

@@ -15,6 +15,7 @@ struct Avx2 : Vectors<32>, ChainedDots<Avx2> {
   static constexpr std::string_view kName = "avx2";
   static constexpr int kFloatRows = 6;
   static constexpr int kFastRows = 4;
+  static constexpr int kSumRegisters = 12;
   // Measured on Zen 3, 4096 x 4096 from memory.
   static constexpr int kMostPackedExactRows = 1;
   static constexpr int kMostPackedFastRows = 28;

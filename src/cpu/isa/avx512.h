@@ -11,6 +11,7 @@ struct Avx512Base : Vectors<64> {
   // From the count of registers; not tuned on hardware.
   static constexpr int kFloatRows = 12;
   static constexpr int kFastRows = 8;
+  static constexpr int kSumRegisters = 24;
   static constexpr int kMostPackedExactRows = 1;
   static constexpr int kMostPackedFastRows = 32;
 

@@ -23,6 +23,7 @@ struct Neon : Vectors<16> {
   // From the count of registers; not tuned on hardware.
   static constexpr int kFloatRows = 6;
   static constexpr int kFastRows = 4;
+  static constexpr int kSumRegisters = 24;
   static constexpr int kMostPackedExactRows = 1;
   static constexpr int kMostPackedFastRows = 16;
 

@@ -10,6 +10,8 @@ struct Portable : Vectors<16> {
   /// Rows in a register tile.
   static constexpr int kFloatRows = 2;
   static constexpr int kFastRows = 1;
+  /// How many vectors of sums leave enough registers for their operands.
+  static constexpr int kSumRegisters = 8;
   /// Zero leaves the packed kernels out of the build.
   static constexpr int kMostPackedExactRows = 0;
   static constexpr int kMostPackedFastRows = 0;

@@ -1,9 +1,12 @@
 // Instantiates every kernel for one instruction set.
 #pragma once
 
+#include "cpu/kernel/attention.h"
 #include "cpu/kernel/convert.h"
 #include "cpu/kernel/exact.h"
 #include "cpu/kernel/fast.h"
+#include "cpu/kernel/layers.h"
+#include "cpu/kernel/plain.h"
 
 namespace packmul::detail::cpu {
 
@@ -76,6 +79,16 @@ constexpr Kernels make_kernels() {
       .widen = widen<Isa>,
       .narrow = narrow<Isa>,
       .round{round_activations<Isa, 16>, round_activations<Isa, 32>, round_activations<Isa, 64>},
+      .multiply_plain = multiply_plain<Isa>,
+      .layers{.add = add<Isa>,
+              .normalize = normalize<Isa>,
+              .rotate = rotate<Isa>,
+              .activate = activate<Isa>,
+              .soft_cap = soft_cap<Isa>,
+              .greatest = greatest<Isa>,
+              .exponentiate = exponentiate<Isa>,
+              .attend = attend<Isa>,
+              .merge = merge<Isa>},
   };
 }
 

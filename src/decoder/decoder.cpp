@@ -1,0 +1,198 @@
+#include "packmul/decoder.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "base/check.h"
+#include "decoder/checks.h"
+#include "decoder/sampling.h"
+#include "decoder/step.h"
+
+namespace packmul::lm {
+
+using detail::fail;
+using detail::lm::CacheShape;
+using detail::lm::Sequence;
+using detail::lm::Step;
+
+Cache::Cache(std::unique_ptr<Sequence> sequence) : sequence_(std::move(sequence)) {}
+Cache::Cache(const Cache& other) : sequence_(std::make_unique<Sequence>(*other.sequence_)) {}
+Cache::~Cache() = default;
+
+Cache& Cache::operator=(const Cache& other) {
+  if (this != &other) sequence_ = std::make_unique<Sequence>(*other.sequence_);
+  return *this;
+}
+
+std::span<const int32_t> Cache::tokens() const { return sequence_->tokens(); }
+int64_t Cache::nbytes() const { return sequence_->nbytes(); }
+
+void Cache::truncate(int64_t length) {
+  if (length < 0 || length > sequence_->length()) {
+    fail("truncate", "the length must be from 0 to ", sequence_->length(), ", not ", length);
+  }
+  sequence_->truncate(length);
+}
+
+void Cache::read(int64_t layer, const MutableArrayView& keys,
+                 const MutableArrayView& values) const {
+  const CacheShape& shape = sequence_->shape();
+  const int64_t length = sequence_->length();
+  if (layer < 0 || layer >= shape.layers) {
+    fail("read", "the layer must be from 0 to ", shape.layers - 1, ", not ", layer);
+  }
+  if (sequence_->cached() < length) fail("read", "a step that failed has emptied the cache");
+  for (const auto* out : {&keys, &values}) {
+    if (out->dtype != DType::kFloat32) fail<TypeError>("read", "needs float32, not ", out->dtype);
+    detail::check_shape("read", "out", out->shape, {shape.kv_heads, length, shape.head_size});
+  }
+  detail::parallel_ranges(shape.kv_heads * length, shape.head_size, [&](int64_t i, int64_t end) {
+    for (; i < end; ++i) {
+      sequence_->read(layer, i / length, i % length,
+                      static_cast<float*>(keys.data) + i * shape.head_size,
+                      static_cast<float*>(values.data) + i * shape.head_size);
+    }
+  });
+}
+
+// Lends each call the working memory of the call before. Calls at the same time make their own,
+// so there is no lock to wait on, or to be left holding after a fork.
+class Decoder::Steps {
+ public:
+  struct Workspace {
+    Step step;
+    std::vector<Step::Request> requests = {};
+    std::vector<const Cache*> caches = {};
+    detail::Buffer<float> logits = {};
+  };
+
+  explicit Steps(Model checked)
+      : model(std::move(checked)), shape(std::make_shared<CacheShape>(model)) {
+    keep(take());
+  }
+  Steps(const Steps&) = delete;
+  Steps& operator=(const Steps&) = delete;
+  ~Steps() { keep(nullptr); }
+
+  /// Extends the caches, and calls `body(workspace)` with a crew.
+  template <class Body>
+  void run(std::span<const Feed> feeds, const Body& body) {
+    std::unique_ptr<Workspace> workspace = take();
+    check(feeds, workspace->caches);
+    std::vector<Step::Request>& requests = workspace->requests;
+    requests.clear();
+    requests.reserve(feeds.size());
+    try {
+      for (const Feed& feed : feeds) {
+        feed.cache->sequence_->extend(feed.tokens);
+        requests.push_back({feed.cache->sequence_.get(), feed.outputs});
+      }
+      detail::with_crew([&] { body(*workspace); });
+    } catch (...) {
+      for (size_t i = 0; i < requests.size(); ++i) {
+        Sequence& sequence = *requests[i].sequence;
+        sequence.truncate(sequence.length() - std::ssize(feeds[i].tokens));
+      }
+      throw;
+    }
+    keep(std::move(workspace));
+  }
+
+  int64_t vocabulary() const { return detail::lm::outputs_of(model.head); }
+
+  const Model model;
+  const std::shared_ptr<const CacheShape> shape;
+
+ private:
+  void check(std::span<const Feed> feeds, std::vector<const Cache*>& caches) const {
+    caches.clear();
+    for (const Feed& feed : feeds) {
+      if (feed.cache == nullptr || &feed.cache->sequence_->shape() != shape.get()) {
+        fail("decoder", "a feed needs a cache that this decoder made");
+      }
+      const int64_t count = std::ssize(feed.tokens);
+      if (count == 0) fail("decoder", "there are no tokens to read");
+      if (feed.outputs < 0 || feed.outputs > count) {
+        fail("decoder", count, " tokens can't give ", feed.outputs, " rows of logits");
+      }
+      if (const int64_t total = feed.cache->sequence_->length() + count; total > model.context) {
+        fail("decoder", total, " tokens are more than the context of ", model.context);
+      }
+      detail::lm::check_tokens(feed.tokens, vocabulary());
+      caches.push_back(feed.cache);
+    }
+    std::sort(caches.begin(), caches.end(), std::less());
+    if (std::adjacent_find(caches.begin(), caches.end()) != caches.end()) {
+      fail("decoder", "two feeds of one step have the same cache");
+    }
+  }
+
+  std::unique_ptr<Workspace> take() {
+    const detail::cpu::Kernels& kernels = detail::cpu::active_kernels();
+    std::unique_ptr<Workspace> kept(kept_.exchange(nullptr));
+    if (kept && &kept->step.kernels() == &kernels) return kept;
+    return std::unique_ptr<Workspace>(new Workspace{{kernels, model}});
+  }
+
+  void keep(std::unique_ptr<Workspace> workspace) { delete kept_.exchange(workspace.release()); }
+
+  std::atomic<Workspace*> kept_{nullptr};
+};
+
+Decoder::Decoder(const Model& model) {
+  detail::lm::check_model(model);
+  steps_ = std::make_shared<Steps>(model);
+}
+
+int64_t Decoder::vocabulary() const { return steps_->vocabulary(); }
+int64_t Decoder::context() const { return steps_->model.context; }
+Cache Decoder::make_cache() const { return Cache(std::make_unique<Sequence>(steps_->shape)); }
+
+void Decoder::forward(std::span<const Feed> feeds, const MutableArrayView& logits) const {
+  int64_t rows = 0;
+  for (const Feed& feed : feeds) rows += std::clamp<int64_t>(feed.outputs, 0, context());
+  if (logits.dtype != DType::kFloat32) {
+    fail<TypeError>("decoder", "logits are float32, not ", logits.dtype);
+  }
+  const Shape& shape = logits.shape;
+  if (shape.size() != 2 || shape[0] != rows || shape[1] != vocabulary()) {
+    detail::check_shape("decoder", "the logits", shape, {rows, vocabulary()});
+  }
+  steps_->run(feeds, [&](Steps::Workspace& work) {
+    work.step.run(work.requests, static_cast<float*>(logits.data));
+  });
+}
+
+void Decoder::next_tokens(std::span<const Feed> feeds, std::span<const Sampling> samplings,
+                          std::span<int32_t> tokens) const {
+  if (samplings.size() != feeds.size() || tokens.size() != feeds.size()) {
+    fail("decoder", feeds.size(), " feeds need as many samplings and tokens, not ",
+         samplings.size(), " and ", tokens.size());
+  }
+  for (size_t i = 0; i < feeds.size(); ++i) {
+    if (feeds[i].outputs != 1) fail("decoder", "a token needs 1 output, not ", feeds[i].outputs);
+    detail::lm::check_sampling(samplings[i]);
+  }
+  const int64_t width = vocabulary();
+  steps_->run(feeds, [&](Steps::Workspace& work) {
+    float* logits = work.logits.reserve(std::ssize(feeds) * width);
+    work.step.run(work.requests, logits);
+    detail::parallel_for(std::ssize(feeds), [&](int64_t i) {
+      tokens[i] = detail::lm::choose_token(work.step.kernels().layers,
+                                           {logits + i * width, static_cast<size_t>(width)},
+                                           feeds[i].cache->tokens(), samplings[i]);
+    });
+  });
+}
+
+int32_t sample(std::span<const float> logits, std::span<const int32_t> history,
+               const Sampling& sampling) {
+  if (logits.empty()) fail("sample", "there are no logits");
+  detail::lm::check_sampling(sampling);
+  detail::lm::check_tokens(history, std::ssize(logits));
+  std::vector<float> copy(logits.begin(), logits.end());
+  return detail::lm::choose_token(detail::cpu::active_kernels().layers, copy, history, sampling);
+}
+
+}  // namespace packmul::lm

@@ -1,0 +1,103 @@
+#include "decoder/projection.h"
+
+#include <algorithm>
+
+#include "ops/checks.h"
+
+namespace packmul::detail::lm {
+namespace {
+
+size_t form_of(int span) { return span == 0 ? cpu::kSpanChoices : cpu::span_index(span); }
+
+}  // namespace
+
+Projection::Projection(const cpu::Kernels& kernels, std::span<const Linear> linears,
+                       Precision precision)
+    : kernels_(&kernels), inputs_(inputs_of(linears.front())) {
+  for (const Linear& linear : linears) {
+    Part part{linear.weight, floats_of(linear.bias), outputs_, outputs_of(linear)};
+    if (const auto* q = std::get_if<QuantizedTensor>(&linear.weight)) {
+      const Packed& weight = q->packed();
+      const Product product = linear.transposed ? Product::kMatmul : Product::kLinear;
+      const bool along = sums_along_groups(weight.spec(), summed_axis(product, weight.spec()));
+      const cpu::KernelPlan plan = cpu::choose_plan(
+          kernels, weight.geometry(),
+          along ? cpu::Direction::kAlongGroups : cpu::Direction::kAcrossGroups, precision);
+      part.packed.emplace(plan, weight);
+      part.span = plan.activation_span();
+    } else if (linear.transposed) {
+      const auto& floats = std::get<ArrayView>(linear.weight);
+      part.transposed =
+          cpu::dense_operand(kernels, {floats.data, floats.dtype, inputs_, part.outputs}, false);
+    }
+    if (std::find(spans_.begin(), spans_.end(), part.span) == spans_.end()) {
+      spans_.push_back(part.span);
+    }
+    outputs_ += part.outputs;
+    parts_.push_back(std::move(part));
+  }
+}
+
+void Projection::begin(int64_t rows, Operands& operands) const {
+  for (const int span : spans_) operands.forms[form_of(span)].reshape(rows, inputs_, span);
+}
+
+void Projection::set_row(int64_t row, const float* x, Operands& operands) const {
+  for (const int span : spans_) {
+    operands.forms[form_of(span)].set_row(*kernels_, row, {x, DType::kFloat32, 1, inputs_});
+  }
+}
+
+void Projection::copy_row(int64_t from, int64_t to, Operands& operands) const {
+  for (const int span : spans_) operands.forms[form_of(span)].copy_row(from, to);
+}
+
+void Projection::run(std::span<const cpu::Segment> segments, Operands& operands, float* out) const {
+  std::vector<cpu::Schedule>& schedules = operands.schedules;
+  if (schedules.size() < parts_.size()) schedules.resize(parts_.size());
+  int64_t tasks = 0;
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    const Part& part = parts_[i];
+    if (part.packed) {
+      part.packed->cut(segments, schedules[i]);
+    } else {
+      schedules[i].cut(segments, part.outputs, inputs_, part.transposed ? cpu::kDenseTileStep : 1);
+    }
+    tasks += schedules[i].size();
+  }
+  parallel_for(tasks, [&](int64_t index) {
+    size_t i = 0;
+    while (index >= schedules[i].size()) index -= schedules[i++].size();
+    run_task(parts_[i], schedules[i][index], operands, out);
+  });
+}
+
+void Projection::run_task(const Part& part, const cpu::Task& task, const Operands& operands,
+                          float* out) const {
+  const cpu::Activations& x = operands.forms[form_of(part.span)];
+  const int64_t first_row = task.segment.matrix * part.outputs;  // of the weight and the bias
+  const cpu::Output output{.data = out + part.first_output,
+                           .dtype = DType::kFloat32,
+                           .columns = part.outputs,
+                           .addend = part.bias.empty() ? nullptr : &part.bias[first_row],
+                           .stride = outputs_};
+  cpu::run_task(*kernels_, task, output, [&](const cpu::Task&, cpu::Scratch& scratch) {
+    if (part.packed) {
+      part.packed->accumulate(x, task, scratch);
+    } else if (part.transposed) {
+      cpu::accumulate_dense(*kernels_, x, *part.transposed, inputs_, part.outputs, task, scratch);
+    } else {
+      const auto& floats = std::get<ArrayView>(part.weight);
+      for (int64_t tile = 0; tile < task.tiles; ++tile) {
+        const int64_t first = (task.first_tile + tile) * kLanes;
+        const int64_t skipped = (first_row + first) * inputs_ * size_of(floats.dtype);
+        kernels_->multiply_plain(static_cast<const std::byte*>(floats.data) + skipped, floats.dtype,
+                                 std::min<int64_t>(kLanes, part.outputs - first), inputs_,
+                                 x.rows(task.segment.first_row, task.segment.rows, 0),
+                                 task.sums(scratch, tile));
+      }
+    }
+  });
+}
+
+}  // namespace packmul::detail::lm

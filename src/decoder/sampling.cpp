@@ -1,0 +1,114 @@
+#include "decoder/sampling.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <numeric>
+
+#include "base/check.h"
+#include "base/memory.h"
+
+namespace packmul::detail::lm {
+namespace {
+
+constexpr float kLeast = -std::numeric_limits<float>::infinity();
+// Scans pass over a block that can't hold what they seek at the cost of one vector kernel.
+constexpr int64_t kScanBlock = 256;
+
+// A number in [0, 1), by SplitMix64's mixing function.
+double draw(uint64_t seed, uint64_t position) {
+  const auto mix = [](uint64_t x) {
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+    x = (x ^ x >> 27) * 0x94D049BB133111EB;
+    return x ^ x >> 31;
+  };
+  return std::ldexp(static_cast<double>(mix(mix(seed) + position * 0x9E3779B97F4A7C15) >> 11), -53);
+}
+
+// A token is penalized once, however often it occurs.
+void penalize(std::span<float> logits, std::span<const int32_t> history, float penalty,
+              float* spare) {
+  for (const int32_t id : history) spare[id] = logits[id];
+  for (const int32_t id : history) {
+    logits[id] = spare[id] < 0 ? spare[id] * penalty : spare[id] / penalty;
+  }
+}
+
+int64_t find_greatest(const cpu::LayerKernels& kernels, std::span<const float> logits) {
+  float best = kLeast;
+  int64_t where = 0;
+  for (int64_t first = 0; first < std::ssize(logits); first += kScanBlock) {
+    const float own =
+        kernels.greatest(&logits[first], std::min(kScanBlock, std::ssize(logits) - first));
+    if (std::isnan(own) || own > best) {
+      best = own;
+      where = first;
+    }
+  }
+  if (!std::isfinite(best)) {
+    fail("decoder", "the model's greatest logit is ", best,
+         ": a weight is not finite, or under precision fast its keys or values overflow float16");
+  }
+  return std::find(logits.begin() + where, logits.end(), best) - logits.begin();
+}
+
+// The least of the greatest `weights` that together reach `wanted`. It reorders them.
+float least_of_nucleus(std::span<float> weights, double wanted) {
+  while (weights.size() > 1) {
+    const size_t half = weights.size() / 2;
+    std::nth_element(weights.begin(), weights.begin() + half, weights.end(), std::greater());
+    const double upper = std::accumulate(weights.begin(), weights.begin() + half, 0.0);
+    if (upper >= wanted) {
+      weights = weights.first(half);
+    } else {
+      weights = weights.subspan(half);
+      wanted -= upper;
+    }
+  }
+  return weights.front();
+}
+
+}  // namespace
+
+int32_t choose_token(const cpu::LayerKernels& kernels, std::span<float> logits,
+                     std::span<const int32_t> history, const Sampling& sampling) {
+  const int64_t count = std::ssize(logits);
+  thread_local Buffer<float> buffer;
+  float* spare = buffer.reserve(count);
+  if (sampling.repetition_penalty != 1)
+    penalize(logits, history, sampling.repetition_penalty, spare);
+  const int64_t likeliest = find_greatest(kernels, logits);
+  const float gain = 1 / sampling.temperature;
+  if (std::isinf(gain)) return static_cast<int32_t>(likeliest);
+
+  if (sampling.top_k > 0 && sampling.top_k < count) {
+    const float kth = *std::prev(std::partial_sort_copy(logits.begin(), logits.end(), spare,
+                                                        spare + sampling.top_k, std::greater()));
+    for (float& logit : logits) logit = logit < kth ? kLeast : logit;
+  }
+  // From here on they are weights, of which the greatest is 1.
+  double total = kernels.exponentiate(logits.data(), logits[likeliest], gain, count, logits.data());
+  float least = sampling.min_p;
+  if (sampling.top_p < 1) {
+    // Those below this are together too light to reach into the nucleus.
+    const auto light = static_cast<float>((1 - sampling.top_p) * total / (2.0 * count));
+    float* end = std::copy_if(logits.begin(), logits.end(), spare,
+                              [&](float weight) { return weight >= light; });
+    least = std::max(least, least_of_nucleus({spare, end}, sampling.top_p * total));
+  }
+
+  // The draw walks the tokens in order of id, so it does not depend on how ties were sorted.
+  const auto kept = [&](float weight) { return weight >= least ? weight : 0.0F; };
+  total = 0;
+  for (const float weight : logits) total += kept(weight);
+  const double target = draw(sampling.seed, history.size()) * total;
+  double passed = 0;
+  for (int64_t id = 0; id < count; ++id) {
+    passed += kept(logits[id]);
+    if (passed > target) return static_cast<int32_t>(id);
+  }
+  return static_cast<int32_t>(likeliest);
+}
+
+}  // namespace packmul::detail::lm
