@@ -24,6 +24,7 @@ class Step:
     run: Callable[[], Any]
     units: int = 1  # how many layers or tokens one run is
     facts: dict[str, float] = field(default_factory=dict)
+    times_itself: bool = False  # if so it runs once in a round, and returns its seconds
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,9 @@ def _compete(build: Callable[[], list[Step]], pipe: Connection) -> None:
         return
     pipe.send([step.facts for step in steps])
     while (index := pipe.recv()) is not None:
+        if steps[index].times_itself:
+            pipe.send(steps[index].run() / steps[index].units)
+            continue
         marks = [time.perf_counter()]
         while marks[-1] - marks[0] < 0.1:
             steps[index].run()

@@ -134,9 +134,15 @@ def perplexity() -> str:
                 values.append(
                     math.exp(sum(model(w, labels=w).loss for w in windows) / len(windows))
                 )
-        lines.append(
-            [name, *(f"{value:.3f}" for value in values), f"{values[3] / values[2] - 1:+.2%}"]
-        )
-    return table(
-        ["Model", "Float", "Dequantized", "`exact`", "`fast`", "`fast` against `exact` (1%)"], lines
-    )
+        with tempfile.TemporaryDirectory() as folder:
+            load().save_pretrained(folder)
+            decoder = packmul.LanguageModel(folder)
+        losses = [
+            torch.nn.functional.cross_entropy(torch.from_numpy(decoder.logits(w))[:-1], w[1:])
+            for (w,) in windows
+        ]
+        values.append(math.exp(sum(losses) / len(losses)))
+        print(f"{name}: fast is {values[3] / values[2] - 1:+.2%} on exact (1%),", end=" ")
+        print(f"and the decoder {values[4] / values[3] - 1:+.2%} on fast (0.5%)")
+        lines.append([name, *(f"{value:.3f}" for value in values)])
+    return table(["Model", "Float", "Dequantized", "`exact`", "`fast`", "Decoder, `fast`"], lines)

@@ -16,8 +16,8 @@ import packmul
 from models import REAL_MODELS
 from packmul import _core
 from packmul._cli.main import main
-from packmul._cli.rewrite import SEARCHED_BY_DEFAULT
 from packmul._files.folder import resolve
+from packmul._recipe import SEARCHED_BY_DEFAULT
 from report import share, table, versions
 
 TEXT = " ".join(" ".join(topics[key] for key in ("objects", "types")).split())

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import cuda_kernels
+import decoding
 import grouped
 import harness
 import matches
@@ -27,6 +28,8 @@ SUITES: dict[str, Callable[[], str]] = {
     "formats": matches.every_format,
     "rows": lambda: matches.by_rows(DOCS / "speed.svg"),
     "overheads": matches.overheads,
+    "decoding": decoding.against_llama_cpp,
+    "starting": decoding.starting_and_sharing,
     "generate": models.generate,
     "perplexity": models.perplexity,
     "quantize": quantizing.against_peers,

@@ -10,6 +10,7 @@
 #include "arrays.h"
 #include "base/check.h"
 #include "calibration.h"
+#include "decoder.h"
 #include "gpu.h"
 #include "interruptible.h"
 #include "layout/spec_record.h"
@@ -258,6 +259,7 @@ NB_MODULE(_core, m) {
   bind_layouts(m);
   bind_operations(m);
   bind_grouped(m);
+  bind_decoder(m);
   bind_runtime(m);
   bind_gpu(m);
 }

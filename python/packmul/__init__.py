@@ -20,13 +20,19 @@ from packmul._tensor import QuantizedTensor, from_tensors
 if TYPE_CHECKING:
     from packmul import nn as nn
     from packmul._hf.config import PackmulConfig as PackmulConfig
+    from packmul._hf.generation import explain as explain
     from packmul._hf.loading import from_pretrained as from_pretrained
+    from packmul._lm.generation import Completion, Token
+    from packmul._lm.model import LanguageModel
     from packmul._peft import merge_and_requantize as merge_and_requantize
 
 # The names that need PyTorch are left out, so that `import *` works without it.
 __all__ = [
+    "Completion",
+    "LanguageModel",
     "Plan",
     "QuantizedTensor",
+    "Token",
     "available_isas",
     "dequantize",
     "embedding",
@@ -48,6 +54,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return _import_module("importlib.metadata").version("packmul")
+    if name in ("LanguageModel", "Completion", "Token"):
+        return getattr(_import_module("packmul._lm.model"), name)
+    if name == "explain":
+        _extras.load("transformers.generation.utils", needs="transformers", purpose="explain")
+        return _import_module("packmul._hf.generation").explain
     if name == "nn":
         return _extras.load("packmul.nn", needs="torch", purpose="packmul.nn")
     if name in ("PackmulConfig", "from_pretrained"):
@@ -61,4 +72,5 @@ def __getattr__(name: str) -> Any:
 
 
 _extras.import_after("transformers.quantizers.auto", "packmul._hf.quantizer")
+_extras.import_after("transformers.generation.utils", "packmul._hf.generation")
 _extras.import_after("peft.tuners.lora.model", "packmul._peft")

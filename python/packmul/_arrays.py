@@ -3,20 +3,17 @@
 import sys
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from packmul import _core
+from packmul._dtypes import RAW_BFLOAT16, named
 
 Array: TypeAlias = Any  # a NumPy array or a torch tensor, which can't be named without torch
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT_NAMES = ("float32", "float16", "bfloat16")
 _FLOAT32 = np.dtype(np.float32)
-_USABLE = frozenset(
-    np.dtype(name) for name in ("f4", "f2", "f8", "u1", "i1", "u4", "i4", "i8", BFLOAT16)
-)
+_USABLE = frozenset(np.dtype(name) for name in ("f4", "f2", "f8", "u1", "i1", "u4", "i4", "i8"))
 
 
 def is_torch(array: object) -> bool:
@@ -59,14 +56,14 @@ def to_core(array: object, what: str) -> NDArray[Any]:
         return array  # the usual case, in a fraction of the time
     values = as_numpy(array, what)
     if values.dtype not in _USABLE:
-        raise TypeError(f"{what} can't be an array of {values.dtype}")
-    if not values.flags.c_contiguous:
-        values = values.copy()
-    return values.view(np.uint16) if values.dtype == BFLOAT16 else values
+        if values.dtype != RAW_BFLOAT16 and values.dtype.type.__name__ != "bfloat16":
+            raise TypeError(f"{what} can't be an array of {values.dtype}")
+        values = values.view(np.uint16)
+    return values if values.flags.c_contiguous else values.copy()
 
 
 def from_core(array: NDArray[Any], as_torch: bool = False) -> Array:
-    values = array.view(BFLOAT16) if array.dtype == np.uint16 else array
+    values = array.view(named("bfloat16")) if array.dtype == np.uint16 else array
     if as_torch:
         from packmul._torch.arrays import from_numpy
 

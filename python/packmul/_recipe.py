@@ -17,6 +17,13 @@ from packmul._tensor import QuantizedTensor
 
 DEFAULT_FORMAT = "affine4"
 DEFAULT_EMBEDDING_FORMAT = "affine8"
+# The formats in which `search` gave both test models a lower KL divergence: see docs/quality.md.
+SEARCHED_BY_DEFAULT = (
+    *("affine2", "affine3", "affine4", "affine5", "affine6", "affine7", "affine8"),
+    *("int2", "int3", "int4", "int5", "int6", "int7", "nf4"),
+    *("fp4", "dynamic8", "mxfp4", "mxfp6_e2m3", "mxfp8_e4m3", "mxint4", "mxint8"),
+    *("nvfp4", "fp8_e4m3", "fp8_e5m2"),
+)
 
 # A router's small errors change which experts run, and it is a tiny share of the bytes.
 _ROUTERS = ("*.gate", "*.gate.*", "*.router", "*.router.*", "*.shared_expert_gate")

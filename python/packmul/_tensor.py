@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from packmul import _core, _extras
 from packmul._arrays import Array, as_numpy, float_name, from_core, is_on_gpu, is_torch, to_core
+from packmul._dtypes import named
 from packmul._options import text, whole_number
 
 parse_spec = functools.lru_cache(maxsize=1024)(_core.Spec)
@@ -38,7 +39,7 @@ class QuantizedTensor:
     def dtype(self) -> Any:
         """The float type that it came from, and that it dequantizes to by default."""
         name = parse_spec(self._spec).dtype
-        return getattr(sys.modules["torch"], name) if is_torch(self._storage) else np.dtype(name)
+        return getattr(sys.modules["torch"], name) if is_torch(self._storage) else named(name)
 
     @property
     def format(self) -> str:

@@ -1,4 +1,5 @@
 import functools
+import io
 import json
 import re
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import packmul
+from packmul._cli.main import main
 from packmul._files.store import ShardWriter
 from support import CHECKPOINTS, assert_same_bits, assert_same_tensors
 from tiny_models import add_tokenizer, config_of, edited, save_model, tensors_of
@@ -95,6 +97,54 @@ def test_generate(template, prompt_tokens, tmp_path, cli):
         rf"\[{prompt_tokens} prompt tokens .* 5 new tokens at [\d.]+ tokens/s\]", speed
     )
     assert cli("generate", source, "--format", "nf4", *options).startswith(text)
+
+
+@pytest.mark.parametrize("kind", ["llama", "olmo"], ids=["decoder", "Transformers"])
+def test_generate_s_flags(kind, tmp_path, cli, monkeypatch):
+    template = "{% for m in messages %}{{ m.content }} w9 {% endfor %}"
+    model = add_tokenizer(save_model(kind, tmp_path), template)
+
+    def text(*flags, prompt="w3 w4"):
+        return cli("generate", model, "--prompt", prompt, "--max-new-tokens", 8, "--quiet", *flags)
+
+    greedy = text()
+    assert re.fullmatch(r"( ?w\d+){8}\n", greedy)
+    assert text("--system", "w5") == text("--raw", prompt="w5 w9 w3 w4 w9") != greedy
+    stop = greedy[9:14]
+    assert text("--stop", "absent", "--stop", stop) == greedy.partition(stop)[0] + "\n"
+    hot = ("--temperature", 5, "--seed", 1)
+    assert text(*hot) == text(*hot) != greedy
+    assert text(*hot, "--top-k", 1) == text(*hot, "--top-p", 0.001) == greedy
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("w3 w4\r\n".encode(encoding))))
+        assert text(prompt="-") == greedy
+    (model / "generation_config.json").write_text('{"top_k": 1, "do_sample": true}')
+    assert text(*hot) == greedy
+
+    for flags, message in [
+        (("--top-p", 2), "top_p must be from 0 to 1"),
+        (("--system", "x", "--raw"), "--raw turns off"),
+        (("--prompt", "w3 " * 3000), "has 3001 tokens, but must have from 1 to 2047"),
+    ]:
+        assert message in cli("generate", model, "--prompt", "w3", *flags, fails=True)
+
+
+def test_generate_leaves_to_transformers_what_the_decoder_lacks(tmp_path, cli, capsys):
+    model = add_tokenizer(save_model("llama", tmp_path / "model"))
+    allowed = json.dumps({"suppress_tokens": [i for i in range(96) if i != 7]})
+    (edited(model, tmp_path / "w7") / "generation_config.json").write_text(allowed)
+    assert main(["generate", str(tmp_path / "w7"), "--prompt", "w3", "--max-new-tokens", "2"]) == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("w7 w7\n")
+    assert "through Transformers: the decoder does not implement suppress_tokens" in err
+
+    newer = edited(model, tmp_path / "newer", config=lambda c: c.update(rope_scaling={"type": "x"}))
+    assert "rope_type = 'x'" in cli("generate", newer, "--prompt", "w3", fails=True)
+    for kind in ("llama", "olmo"):
+        whole = add_tokenizer(save_model(kind, tmp_path / kind))
+        name = "model.layers.0.mlp.down_proj.weight"
+        lacking = edited(whole, tmp_path / f"{kind}-lacking", lambda t, name=name: t.pop(name))
+        assert name in cli("generate", lacking, "--prompt", "w3", fails=True)
 
 
 def test_failures_are_one_line_and_leave_nothing(tmp_path, cli, monkeypatch):

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from packmul._cli.running import prepare
-from packmul._files.rewrite import Layer, Rounded
+from packmul._files.planning import Layer
+from packmul._files.rewrite import Rounded
 from packmul._hf.loading import from_pretrained
 from packmul._quality.calibration import calibrate
 from packmul._quality.models import check_causal, load_model

@@ -15,11 +15,12 @@ from packmul._cli.rewrite import recipe_for
 from packmul._cli.running import prepare
 from packmul._cli.text import printable, size, table
 from packmul._files.checkpoint import Checkpoint, open_checkpoint
+from packmul._files.folder import has_tokenizer
 from packmul._files.prose import read_text
 from packmul._files.rewrite import Rewrite
 from packmul._files.targets import Target
 from packmul._quality.metrics import Quality, compare
-from packmul._quality.models import has_tokenizer, load_model, load_tokenizer
+from packmul._quality.models import load_model, load_tokenizer
 from packmul._quality.text import EVALUATION_SEED, Windows
 from packmul._recipe import Recipe
 from packmul._torch.parameter import PackedParameter

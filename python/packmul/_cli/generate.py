@@ -2,81 +2,92 @@
 
 import argparse
 import sys
-import time
+from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-
-from packmul._cli.running import prepare
-from packmul._files.folder import resolve
-from packmul._hf.loading import from_pretrained
-from packmul._quality.models import load_tokenizer
+from packmul import _extras
+from packmul._cli.answer import Printer, prompt_for
+from packmul._files import folder
+from packmul._files.dialects import quantization_of
+from packmul._files.prose import decode_text
+from packmul._lm import tokenizer
+from packmul._lm.model import LanguageModel, generation_config
+from packmul._lm.options import Options
+from packmul._lm.settings import UnsupportedError, unsupported
 from packmul._recipe import Choice
-from packmul._torch.devices import check_present
+
+# What a generation_config.json may set: defaults for the decoder, and settings that it lacks,
+# each with the value that changes nothing.
+_SAMPLING = ("top_k", "top_p", "min_p", "repetition_penalty")
+_ONLY_TRANSFORMERS: dict[str, Any] = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), []),  # noqa: RUF024
+    **dict.fromkeys(("sequence_bias", "forced_bos_token_id", "forced_eos_token_id", "top_h")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "max_time")),
+}
 
 
-class _TimedStreamer(transformers.TextStreamer):
-    """Notes when the prompt went in and when each token came out."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.times: list[float] = []
-
-    def put(self, value: Any) -> None:
-        self.times.append(time.perf_counter())
-        super().put(value)
+class _Model(LanguageModel):
+    _searched = ()  # a float model gets the same weights as through Transformers, and sooner
 
 
 def run(arguments: argparse.Namespace) -> None:
+    # A typo should not wait for a download.
     if arguments.format is not None:
-        Choice(arguments.format)  # a typo should not wait for a download
-    if not arguments.temperature >= 0:
-        raise ValueError(f"--temperature must not be negative, but is {arguments.temperature}")
-    prepare(arguments.threads)
-    if arguments.seed is not None:
-        torch.manual_seed(arguments.seed)
+        Choice(arguments.format)
+    names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop")
+    options = {name: vars(arguments)[name] for name in names if vars(arguments)[name] is not None}
+    Options.given(options)
+    if arguments.system is not None and arguments.raw:
+        raise ValueError("--system needs the chat template, which --raw turns off")
+    if arguments.prompt == "-":
+        arguments.prompt = decode_text(sys.stdin.buffer.read(), "stdin").removesuffix("\n")
 
-    device = check_present(arguments.device, "--device")
-    folder = resolve(arguments.model)
-    model = from_pretrained(
-        folder, arguments.format, precision=arguments.precision, device_map={"": device}
-    )
-    if not model.can_generate():
-        raise ValueError(f"{arguments.model} is a {type(model).__name__}, which writes no text")
-    tokenizer = load_tokenizer(folder)
-    inputs = _encode(tokenizer, arguments).to(device)
-    length = inputs["input_ids"].shape[1]
-    context = (
-        getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-    )
-    if not 0 < length < context:
-        raise ValueError(f"the prompt has {length} tokens, but must have from 1 to {context - 1}")
-
-    sampling = {"temperature": arguments.temperature} if arguments.temperature else {}
-    streamer = _TimedStreamer(tokenizer)
-    with torch.inference_mode():
-        model.generate(
-            **inputs,
-            **sampling,
-            do_sample=bool(sampling),
-            max_new_tokens=min(arguments.max_new_tokens, context - length),
-            streamer=streamer,
-        )
-    start, first, *later = streamer.times
-    rate = len(later) / (later[-1] - first) if later else 1 / (first - start)
-    print(
-        f"[{length} prompt tokens in {first - start:.2f} s; "
-        f"{1 + len(later)} new tokens at {rate:.1f} tokens/s]"
-    )
+    reason = ""
+    if arguments.device == "cpu":
+        path = folder.resolve(arguments.model)
+        try:
+            model, options = _load(path, arguments), _sampling_defaults(path) | options
+        except UnsupportedError as error:
+            reason = str(error)
+        else:
+            _generate(model, arguments, options)
+            return
+    purpose = f"{reason}; without it, generate" if reason else f"--device {arguments.device}"
+    fallback = _extras.load("packmul._cli.generate_torch", needs="transformers", purpose=purpose)
+    fallback.run(arguments, options, reason)
 
 
-def _encode(tokenizer: Any, arguments: argparse.Namespace) -> Any:
-    if arguments.raw or not tokenizer.chat_template:
-        return tokenizer(arguments.prompt, return_tensors="pt", return_token_type_ids=False)
-    return tokenizer.apply_chat_template(
-        [{"role": "user", "content": arguments.prompt}],
-        add_generation_prompt=True,
-        return_tensors="pt",
-        return_dict=True,
-    )
+def _sampling_defaults(path: Path) -> dict[str, Any]:
+    config = generation_config(path)
+    defaults = {name: config[name] for name in _SAMPLING if config.get(name) is not None}
+    try:
+        Options.given(defaults)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}/generation_config.json: {error}") from None
+    return defaults
+
+
+def _load(path: Path, arguments: argparse.Namespace) -> LanguageModel:
+    config = folder.read_json(path / "config.json")
+    if not folder.has_tokenizer(path):
+        raise FileNotFoundError(f"{path} has no tokenizer files")
+    if not (path / tokenizer.FILE).is_file():
+        raise UnsupportedError(f"the decoder needs a {tokenizer.FILE}")
+    for name, value in generation_config(path).items():
+        if name in _ONLY_TRANSFORMERS and value not in (None, _ONLY_TRANSFORMERS[name]):
+            raise unsupported(name, value)
+    saved = (quantization_of(config) or {}).get("precision")
+    return _Model(path, arguments.format, arguments.precision or saved or "fast")
+
+
+def _generate(model: LanguageModel, arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+    has_template = model._need_tokenizer("text").has_chat_template
+    ids = model._encode(prompt_for(arguments, has_template), model.context - 1)
+    printer = Printer(arguments.quiet)
+    printer.begin(len(ids))
+    for token in model.stream(ids, **options):
+        printer.token(token.text)
+    printer.end()

@@ -1,6 +1,7 @@
 """The arguments of every command, and what happens when one fails."""
 
 import argparse
+import importlib
 import os
 import signal
 import sys
@@ -19,6 +20,14 @@ from packmul._files.targets import TARGETS
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)}; see --help\n")
+
+
+class _Version(argparse.Action):
+    """Finding the version takes longer than reading a prompt, so it waits until it is asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(f"packmul {packmul.__version__}")
+        parser.exit()
 
 
 def _positive(text: str) -> int:
@@ -41,7 +50,7 @@ def _override(text: str) -> tuple[str, str]:
 
 
 def _generate(arguments: argparse.Namespace) -> None:
-    _extras.load("packmul._cli.generate", needs="transformers", purpose="generate").run(arguments)
+    importlib.import_module("packmul._cli.generate").run(arguments)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
@@ -50,7 +59,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="packmul", description=packmul.__doc__)
-    parser.add_argument("--version", action="version", version=f"packmul {packmul.__version__}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:
@@ -123,14 +132,19 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     sub = command("generate", _generate, "Generate text.")
-    sub.add_argument("--prompt", required=True, metavar="TEXT")
+    sub.add_argument("--prompt", required=True, metavar="TEXT", help="or - to read it from stdin")
+    sub.add_argument("--system", metavar="TEXT", help="a system message, for a chat model")
     sub.add_argument("--format", help="for a float model, quantized as it loads; default: affine4")
     sub.add_argument("--precision", choices=["fast", "exact"])
     sub.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N or mps; default: cpu")
     sub.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
     sub.add_argument("--temperature", type=float, default=0, help="default: 0, the likeliest token")
+    sub.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    sub.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest share P")
+    sub.add_argument("--stop", action="append", metavar="TEXT", help="end before this; repeatable")
     sub.add_argument("--seed", type=int, help="for sampling")
     sub.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    sub.add_argument("--quiet", action="store_true", help="print the text alone")
 
     sub = command("eval", _evaluate, "Measure how close quantized models are to the float one.")
     sub.add_argument("others", nargs="*", metavar="MODEL", help="more models to compare")

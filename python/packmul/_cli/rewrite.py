@@ -12,18 +12,12 @@ from packmul import _core, _extras
 from packmul._cli.text import printable, size
 from packmul._files.checkpoint import open_checkpoint
 from packmul._files.destination import check_destination
+from packmul._files.planning import Layer
 from packmul._files.prose import read_text
-from packmul._files.rewrite import Layer, Report, Rewrite, Rounded
+from packmul._files.rewrite import Report, Rewrite, Rounded
 from packmul._files.targets import TARGETS, Target
-from packmul._recipe import Choice, Recipe
+from packmul._recipe import SEARCHED_BY_DEFAULT, Choice, Recipe
 
-# The formats in which `search` gave both test models a lower KL divergence: see docs/quality.md.
-SEARCHED_BY_DEFAULT = (
-    *("affine2", "affine3", "affine4", "affine5", "affine6", "affine7", "affine8"),
-    *("int2", "int3", "int4", "int5", "int6", "int7", "nf4"),
-    *("fp4", "dynamic8", "mxfp4", "mxfp6_e2m3", "mxfp8_e4m3", "mxint4", "mxint8"),
-    *("nvfp4", "fp8_e4m3", "fp8_e5m2"),
-)
 CALIBRATION_TOKENS = 16384
 
 

@@ -29,6 +29,7 @@ class Checkpoint:
         files: Iterable[Path],
         settings: Mapping[str, Any] | None,
         has_model: bool = True,
+        raw: bool = False,
     ) -> None:
         """With a model, shapes are compared with its own. Without, the config has to serve."""
         self._has_model = has_model
@@ -36,7 +37,7 @@ class Checkpoint:
         self.settings = settings
         self.dialect: str = settings["quant_method"] if settings else "float"
         self.architecture = Architecture(config)
-        self.store = Store(files)
+        self.store = Store(files, raw)
 
         entries = find_entries(self.store, settings)
         claimed = {key for entry in entries for key in entry.keys.values()}
@@ -116,13 +117,16 @@ class Checkpoint:
         )
 
 
-def open_checkpoint(model: str | os.PathLike[str]) -> tuple[Path, Checkpoint]:
+def open_checkpoint(
+    model: str | os.PathLike[str], raw_if_packed: bool = False
+) -> tuple[Path, Checkpoint]:
+    """`raw_if_packed` is for those who hand a quantized model's tensors straight to C++."""
     path = folder.resolve(model)
     config = folder.read_json(path / "config.json")
     check_config(config, path / "config.json")
-    return path, Checkpoint(
-        config, folder.weight_files(path), quantization_of(config), has_model=False
-    )
+    files, settings = folder.weight_files(path), quantization_of(config)
+    raw = raw_if_packed and bool(settings)
+    return path, Checkpoint(config, files, settings, has_model=False, raw=raw)
 
 
 def _in_order(name: str) -> list[tuple[int, str]]:

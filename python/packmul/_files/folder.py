@@ -117,6 +117,10 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(weight_map.values()))]
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(name)) for name in ("tokenizer*", "vocab.*", "*.model"))
+
+
 def side_files(folder: Path) -> list[Path]:
     """The files to carry over to a rewritten model, relative to `folder`."""
     found = [*folder.iterdir(), *folder.glob(f"{_TEMPLATE_FOLDER}/*")]

@@ -5,17 +5,20 @@ from pathlib import Path
 
 
 def read_text(path: Path) -> str:
+    return decode_text(path.read_bytes(), path)
+
+
+def decode_text(data: bytes, source: object) -> str:
     """The text, with no byte order mark, and with a line feed ending each line."""
     import chardet
 
-    data = path.read_bytes()
     encoding = chardet.detect(data, max_bytes=len(data) + 1)["encoding"]
     if encoding is None:
-        raise ValueError(f"{path} is not a text file")
+        raise ValueError(f"{source} is not a text file")
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except UnicodeError as error:
-        raise ValueError(f"{path} is damaged, or mixes encodings: {error}") from None
+        raise ValueError(f"{source} is damaged, or mixes encodings: {error}") from None
     if not text.strip():
-        raise ValueError(f"{path} holds no text")
+        raise ValueError(f"{source} holds no text")
     return text

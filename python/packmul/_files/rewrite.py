@@ -14,6 +14,7 @@ from packmul._files import folder, slabs
 from packmul._files.architecture import module_of
 from packmul._files.checkpoint import Checkpoint
 from packmul._files.destination import all_or_nothing
+from packmul._files.planning import Layer, Planner
 from packmul._files.progress import progress
 from packmul._files.slabs import Slab, Tensors
 from packmul._files.store import ShardWriter
@@ -37,16 +38,6 @@ class Report:
     uncalibrated: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Layer:
-    """A float weight that is to be packed."""
-
-    name: str
-    choice: Choice
-    shape: tuple[int, ...]  # [..., out, in]
-    load: Callable[..., NDArray[Any]]  # in that shape; or, given one, a slab of it
-
-
 @dataclass
 class Rounded:
     """The layers that calibration has dealt with, and why not the others."""
@@ -66,14 +57,11 @@ class Rewrite:
     def __init__(self, source: Path, checkpoint: Checkpoint, target: Target) -> None:
         self.source, self._checkpoint, self._target = source, checkpoint, target
         self._architecture = checkpoint.architecture
-        self._report = Report(checkpoint.nbytes)
+        self._planner = Planner(checkpoint)
+        self._weights = self._planner.weights
+        self._report = Report(checkpoint.nbytes, dropped=self._planner.dropped)
         self._float_linears: dict[str, None] = {}
         self._dtype: str | None = None
-        self._tied = self._find_tie()
-        for weight in checkpoint.weights:
-            if self._architecture.is_stale_mask(weight.name):
-                self._report.dropped[weight.name] = "an attention mask that the model rebuilds"
-        self._weights = [w for w in checkpoint.weights if w.name not in self._report.dropped]
 
     def quantize(self, out: Path, recipe: Recipe, calibrate: Calibrator | None = None) -> Report:
         if self._checkpoint.settings:
@@ -82,7 +70,9 @@ class Rewrite:
                 "`packmul convert` changes its layout"
             )
         self._check_holds(recipe.linear)
-        recipe.check_patterns([name for weight in self._weights for name in self._names(weight)])
+        recipe.check_patterns(
+            [name for weight in self._weights for name in self._planner.names(weight)]
+        )
         plan = {weight.name: self._planned(weight, recipe) for weight in self._weights}
         layers = [layer for layer in plan.values() if isinstance(layer, Layer)]
         with all_or_nothing(out) as new:  # first, so that a bad place to write costs no work
@@ -110,7 +100,7 @@ class Rewrite:
     ) -> Report:
         # Where a layout has one setting for all, the projections must be the ones to set it.
         weights = sorted(
-            self._weights, key=lambda weight: self._role_by_name(weight) in _SMALL_ROLES
+            self._weights, key=lambda weight: self._planner.role_by_name(weight) in _SMALL_ROLES
         )
         sizes = [self._checkpoint.stored_bytes(weight) for weight in weights]
         with progress(sum(sizes), "B") as bar:
@@ -129,22 +119,10 @@ class Rewrite:
 
     def _planned(self, weight: Weight, recipe: Recipe) -> Layer | str:
         """How a weight is to be packed, or the reason that it stays in float."""
-        role = self._architecture.role(weight.name, weight.shape, packed=False)
-        if role is None or str(weight.dtype) not in FLOAT_NAMES:
-            return _why_not_a_layer(weight)
-        turned = self._architecture.is_transposed(weight.name)
-        shape = (*weight.shape[:-2], *weight.shape[:-3:-1]) if turned else weight.shape
-        choice = self._target.refusal(weight.name, role) or recipe.choose(
-            self._names(weight), role, shape[-1]
-        )
-        if isinstance(choice, str):
-            return choice
-        self._check_holds(choice, weight.name)
-
-        def load(slab: Slab = None) -> NDArray[Any]:
-            return self._oriented(weight, weight.load(slab))
-
-        return Layer(weight.name, choice, shape, load)
+        layer = self._planner.plan(weight, recipe, self._target.refusal)
+        if isinstance(layer, Layer):
+            self._check_holds(layer.choice, weight.name)
+        return layer
 
     def _quantized(self, weight: Weight, layer: Layer | str, rounded: Rounded) -> _Work:
         if isinstance(layer, str):
@@ -152,8 +130,8 @@ class Rewrite:
         calibrated = rounded.weights.pop(layer.name, None)
         choice = layer.choice
         pieces: list[Slab] = [None]
-        if calibrated is None and self._slices_alike(weight, layer.shape):
-            choice, pieces = slabs.prepared(choice, layer.shape, layer.load)
+        if calibrated is None:
+            choice, pieces = layer.prepared()
 
         def make(slab: Slab) -> Tensors:
             q = calibrated or choice.apply(slabs.label(layer.name, slab), layer.load(slab))
@@ -174,14 +152,10 @@ class Rewrite:
         if not weight.packed:
             return self._copied(weight, None)
         shape = weight.sliced_shape()
-        splits = shape and self._slices_alike(weight, shape)
+        splits = shape and self._planner.slices_alike(weight, shape)
         splits = splits and (fallback is None or slabs.can_quantize(fallback, shape))
         pieces = slabs.cut(shape) if splits else [None]
         return pieces, lambda slab: self._repacked(weight, slab, fallback)
-
-    def _slices_alike(self, weight: Weight, shape: tuple[int, ...]) -> bool:
-        """Whether its first axis is the same one in float as packed."""
-        return len(shape) == 3 or not self._architecture.is_transposed(weight.name)
 
     def _repacked(self, weight: Weight, slab: Slab, fallback: Choice | None) -> Tensors:
         q = weight.load(slab)
@@ -203,7 +177,7 @@ class Rewrite:
                 return tensors
             except ValueError as error:
                 reason = str(error)
-        return self._as_float(weight, self._oriented(weight, values), reason, slab)
+        return self._as_float(weight, self._planner.oriented(weight, values), reason, slab)
 
     def _as_packed(self, weight: Weight, q: QuantizedTensor) -> Tensors:
         tensors = self._target.packed(weight.name, q)
@@ -232,7 +206,7 @@ class Rewrite:
         config = _without_quantization(self._checkpoint.config)
         if self._dtype and not (config.get("dtype") or config.get("torch_dtype")):
             config["dtype"] = self._dtype  # or Transformers would guess it from some scales
-        float_linears = list(self._float_linears) + ["lm_head"] * (self._tied is not None)
+        float_linears = list(self._float_linears) + ["lm_head"] * (self._planner.tied is not None)
         return config | self._target.config(recorded, float_linears)
 
     def _check_holds(self, choice: Choice, name: str | None = None) -> None:
@@ -242,38 +216,6 @@ class Rewrite:
             self._target.export(choice.apply("", whole_groups))
         except ValueError as error:
             raise ValueError(f"{name}: {error}" if name else str(error)) from None
-
-    def _oriented(self, weight: Weight, array: NDArray[Any]) -> NDArray[Any]:
-        """Between a weight's float form and [..., out, in], in either direction."""
-        return array.swapaxes(-1, -2) if self._architecture.is_transposed(weight.name) else array
-
-    def _role_by_name(self, weight: Weight) -> Role | None:
-        return self._architecture.role(weight.name, (0, 0), weight.packed)
-
-    def _names(self, weight: Weight) -> list[str]:
-        names = self._architecture.module_names(weight.name)
-        return [*names, "lm_head"] if weight is self._tied else names
-
-    def _find_tie(self) -> Weight | None:
-        """The embedding that also serves as the head, if one does."""
-        weights = self._checkpoint.weights
-        head = next((w for w in weights if self._role_by_name(w) is Role.HEAD), None)
-        table = next((w for w in weights if self._architecture.is_token_embedding(w.name)), None)
-        if head is None or table is None:
-            return table
-        comparable = self._architecture.says_tied and not (head.packed or table.packed)
-        if comparable and np.array_equal(head.load(), table.load()):
-            self._report.dropped[head.name] = f"tied to {table.name}"
-            return table
-        return None
-
-
-def _why_not_a_layer(weight: Weight) -> str:
-    if str(weight.dtype) not in FLOAT_NAMES:
-        return f"its type is {weight.dtype}"
-    if len(weight.shape) < 2:
-        return "a vector, such as a norm or a bias"
-    return "not the weight of a linear layer, an embedding or experts"
 
 
 def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:

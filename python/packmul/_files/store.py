@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from packmul._dtypes import RAW_BFLOAT16, named
 from packmul._files.folder import INDEX, LARGEST_JSON, write_json
 
 # A shard is held in memory until it is written.
@@ -38,12 +39,12 @@ class Stored:
 
 
 class Store:
-    """The tensors of some safetensors files, by name."""
+    """The tensors of some safetensors files, by name. If `raw`, bfloat16 is `RAW_BFLOAT16`."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, paths: Iterable[Path], raw: bool = False) -> None:
         self.tensors: dict[str, Stored] = {}
         for path in paths:
-            for name, stored in _read_header(path).items():
+            for name, stored in _read_header(path, raw).items():
                 if name in self.tensors:
                     raise ValueError(f"{name} is in both {self.tensors[name].path} and {path}")
                 self.tensors[name] = stored
@@ -64,7 +65,7 @@ class Store:
         return data.view(stored.dtype).reshape(stored.shape)
 
 
-def _read_header(path: Path) -> dict[str, Stored]:
+def _read_header(path: Path, raw: bool) -> dict[str, Stored]:
     """The library checks the file. It can only copy tensors out, so their places are read here."""
     try:
         with safe_open(path, framework="np"):
@@ -78,7 +79,8 @@ def _read_header(path: Path) -> dict[str, Stored]:
     for name, entry in entries.items():
         if len(entry["shape"]) > _MOST_AXES or math.prod(n or 1 for n in entry["shape"]) >> 56:
             raise ValueError(f"{path}: {name} has the absurd shape {entry['shape'][:_MOST_AXES]}")
-        dtype = _dtype(entry["dtype"], f"{path}: {name}")
+        code = entry["dtype"]
+        dtype = RAW_BFLOAT16 if raw and code == "BF16" else _dtype(code, f"{path}: {name}")
         tensors[name] = Stored(path, start + entry["data_offsets"][0], tuple(entry["shape"]), dtype)
     return tensors
 
@@ -111,7 +113,7 @@ def _dtype(code: str, what: str) -> np.dtype[Any]:
     kind = code.rstrip("0123456789")
     if kind not in _TYPES or code in ("F4", "F6", "F8"):
         raise ValueError(f"{what} has the type {code}, which packmul does not read")
-    return np.dtype(_TYPES[kind] + code.removeprefix(kind))
+    return named(_TYPES[kind] + code.removeprefix(kind))
 
 
 class ShardWriter:

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packmul._files.planning import Layer
 from packmul._files.progress import progress
-from packmul._files.rewrite import Layer, Rounded
+from packmul._files.rewrite import Rounded
 from packmul._functions import dequantize
 from packmul._hf.naming import parameter_names
 from packmul._hf.slots import Slot, find_slots, owner_of

@@ -7,7 +7,7 @@ import transformers
 
 from packmul._files.config import refuse_code
 from packmul._files.dialects import quantization_of
-from packmul._files.folder import read_json
+from packmul._files.folder import has_tokenizer, read_json
 from packmul._hf.loading import from_pretrained, model_class
 
 
@@ -31,10 +31,6 @@ def check_causal(model: Any, folder: Path) -> Any:
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise ValueError(f"{folder} is a {type(model).__name__}, not a causal language model")
     return model
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(name)) for name in ("tokenizer*", "vocab.*", "*.model"))
 
 
 def load_tokenizer(folder: Path) -> Any:

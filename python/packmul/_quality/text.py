@@ -8,8 +8,9 @@ import torch
 import transformers
 from torch import Tensor
 
+from packmul._files.folder import has_tokenizer
 from packmul._files.progress import progress
-from packmul._quality.models import has_tokenizer, load_tokenizer
+from packmul._quality.models import load_tokenizer
 
 _WINDOW = 512
 # These differ, so that no model is judged on the text that it was calibrated on.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packmul._arrays import BFLOAT16
+from packmul._dtypes import named
 
 
 def to_numpy(tensor: Any, what: str) -> NDArray[Any]:
@@ -15,14 +15,14 @@ def to_numpy(tensor: Any, what: str) -> NDArray[Any]:
     plain: torch.Tensor = tensor.detach().resolve_neg()
     name = str(plain.dtype).removeprefix("torch.")
     if plain.dtype == torch.bfloat16:
-        return np.asarray(plain.view(torch.int16).numpy().view(BFLOAT16))
+        return np.asarray(plain.view(torch.int16).numpy().view(named(name)))
     if name.startswith(("float8", "float4")):
         codes = plain.view(torch.uint8).numpy()
-        return codes.view(name) if name.startswith("float8") else codes
+        return codes.view(named(name)) if name.startswith("float8") else codes
     return plain.numpy()
 
 
 def from_numpy(array: NDArray[Any]) -> torch.Tensor:
-    if array.dtype == BFLOAT16:
+    if array.dtype.type.__name__ == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -1,0 +1,1 @@
+"""Language models on the C++ decoder. Nothing here imports PyTorch."""
