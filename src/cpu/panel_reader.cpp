@@ -66,7 +66,7 @@ const std::byte* PanelReader::read_codes(Panel panel, int64_t column, int64_t de
 
 ScaleSource PanelReader::stored_scales(Panel panel, int64_t column) const {
   const int64_t size = geometry_.spec.group_size;
-  const int64_t group = geometry_.groups_per_row > 1 ? column / size : 0;
+  const int64_t group = geometry_.groups_per_row > 1 && column > 0 ? column / size : 0;
   const int64_t at =
       (panel.first_row * geometry_.groups_per_row + group * panel.width) * scale_size_;
   const bool has_tensor_scale = decode_scale_.type == ScaleType::kE4M3;
@@ -76,8 +76,8 @@ ScaleSource PanelReader::stored_scales(Panel panel, int64_t column) const {
       .offsets = packed_.format().has_offset() ? packed_.at(geometry_.offsets_at + at) : nullptr,
       .width = panel.width,
       .groups = geometry_.groups_per_row - group,
-      .spans_per_group = size / plan_.span,
-      .spans_in_first = ((group + 1) * size - column) / plan_.span,
+      .spans_per_group = whole_spans(size, plan_.span),
+      .spans_in_first = whole_spans((group + 1) * size - column, plan_.span),
       .unit = has_tensor_scale ? unit_ * decode_scale_.constants.tensor_scale : unit_,
       .shift = shift_};
 }

@@ -49,6 +49,7 @@ Task Schedule::operator[](int64_t index) const {
 }
 
 void write_out(const Kernels& kernels, const Task& task, Scratch& scratch, const Output& out) {
+  constexpr int64_t kRowsAhead = 8;  // measured on Skylake
   const int64_t column = task.first_tile * kLanes;
   const int64_t count = std::min(task.tiles * kLanes, out.columns - column);
   const int64_t size = size_of(out.dtype);
@@ -56,6 +57,16 @@ void write_out(const Kernels& kernels, const Task& task, Scratch& scratch, const
   alignas(kCacheLine) std::array<float, kTaskTiles * kLanes> addend;
   for (int64_t row = 0; row < task.segment.rows; ++row) {
     const int64_t at = (task.segment.first_row + row) * out.stride + column;
+    std::byte* to = static_cast<std::byte*>(out.data) + at * size;
+    // The runs are too short for the hardware to see what comes next.
+    for (int64_t i = 0; row + kRowsAhead < task.segment.rows && i < count * size; i += kCacheLine) {
+      __builtin_prefetch(to + kRowsAhead * out.stride * size + i, 1);
+    }
+    if (out.dtype == DType::kFloat32 && out.addend == nullptr && count == task.tiles * kLanes) {
+      for (int64_t tile = 0; tile < task.tiles; ++tile)
+        store(to, tile, task.sums(scratch, tile)[row]);
+      continue;
+    }
     for (int64_t tile = 0; tile < task.tiles; ++tile) {
       store(values.data(), tile, task.sums(scratch, tile)[row]);
     }
@@ -67,7 +78,7 @@ void write_out(const Kernels& kernels, const Task& task, Scratch& scratch, const
       }
       for (int64_t i = 0; i < count; ++i) values[i] += addend[i];
     }
-    kernels.narrow(values.data(), count, out.dtype, static_cast<std::byte*>(out.data) + at * size);
+    kernels.narrow(values.data(), count, out.dtype, to);
   }
 }
 

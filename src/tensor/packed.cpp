@@ -79,7 +79,7 @@ void move_scales(const Geometry& geometry, const std::byte* from, std::byte* to)
       // A piece moves the groups that start in it.
       const int64_t first = ceil_div(column, group_size);
       const Run run = geometry.run(panel, lane, first * group_size);
-      for (int64_t i = 0; i < ceil_div(column + count, group_size) - first; ++i) {
+      for (int64_t i = 0, groups = ceil_div(column + count, group_size) - first; i < groups; ++i) {
         const int64_t plain = (run.group + i * geometry.inner) * bytes;
         const int64_t stored = (run.position + i * panel.width) * bytes;
         std::memcpy(to + (kToStored ? stored : plain), from + (kToStored ? plain : stored), bytes);

@@ -10,9 +10,10 @@ template <class Tag>
 struct Avx512Base : Vectors<64> {
   // From the count of registers; not tuned on hardware.
   static constexpr int kFloatRows = 12;
-  static constexpr int kFastRows = 8;
   static constexpr int kSumRegisters = 24;
   static constexpr int kMostPackedExactRows = 1;
+  // Measured on Skylake, which has no VNNI, over whole models in affine4.
+  static constexpr int kFastRows = 8;
   static constexpr int kMostPackedFastRows = 32;
 
   PACKMUL_INLINE static F32 fma(F32 a, F32 b, F32 c) {

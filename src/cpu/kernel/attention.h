@@ -20,6 +20,7 @@ struct Weighing {
   int64_t steps;
   float* sums;
   int64_t sum_stride;
+  bool from_zero;  ///< Instead of from what `sums` holds.
 };
 
 template <ScaleType Type>
@@ -31,11 +32,12 @@ PACKMUL_INLINE void weigh_lines(const Weighing& job, int64_t column) {
   constexpr int kVectors = Lines * Isa::kParts;
   F32 sums[Count][kVectors];
   PACKMUL_UNROLLED for (int i = 0; i < Count * kVectors; ++i) {
-    sums[i / kVectors][i % kVectors] =
-        load_vector<F32>(job.sums + i / kVectors * job.sum_stride + column, i % kVectors);
+    const float* row = job.sums + i / kVectors * job.sum_stride + column;
+    sums[i / kVectors][i % kVectors] = job.from_zero ? F32{} : load_vector<F32>(row, i % kVectors);
   }
   const std::byte* matrix = job.matrix + column * kCachedBytes<Type>;
   const int64_t stride = job.columns * kCachedBytes<Type>;
+  if (job.steps < 1) __builtin_unreachable();
   for (int64_t step = 0; step < job.steps; ++step, matrix += stride) {
     PACKMUL_UNROLLED for (int at = 0; at < Lines * kLanes * kCachedBytes<Type>; at += kCacheLine) {
       __builtin_prefetch(matrix + at + kPrefetchBytes);
@@ -74,7 +76,12 @@ template <class Isa, ScaleType Type, int Count>
 template <class Isa>
 [[gnu::noinline]] SoftmaxTotals soften(float* scores, int64_t count, float cap) {
   if (cap != 0) soft_cap<Isa>(cap, count, scores);
-  const float most = greatest<Isa>(scores, count);
+  // A NaN need not be found here, as its weight will be NaN.
+  auto best = splat<Isa>(-kInfinity);
+  for_each_stretch<Isa>(count, [&](auto at) PACKMUL_INLINE_LAMBDA {
+    best = at_least(best, at.load(scores, -kInfinity));
+  });
+  const float most = greatest_of_lanes<Isa>(best);
   return {most, exponentiate<Isa>(scores, most, 1, count, scores)};
 }
 
@@ -90,17 +97,17 @@ void attend_rows(const HeadPage& page, const float* queries, const Visible* visi
     all = {std::max(all.begin, visible[row].begin), std::min(all.end, visible[row].end)};
   }
   all.end = std::max(all.begin, all.end);
+  const bool together = any.begin == all.begin && all.begin < all.end;  // at the start
 
   alignas(kCacheLine) float scores[Count][kPagePositions];
   for (int first = any.begin / kStripPositions * kStripPositions; first < any.end;
        first += kStripPositions) {
-    for (auto& row : scores) std::fill_n(row + first, kStripPositions, 0.0F);
     weigh<Isa, Type, Count>({queries, width, page.keys + first * width * kCachedBytes<Type>,
-                             kStripPositions, width, scores[0] + first, kPagePositions});
+                             kStripPositions, width, scores[0] + first, kPagePositions, true});
   }
   for (int row = 0; row < Count; ++row) {
     const auto [begin, end] = visible[row];
-    std::fill_n(softmaxes + row * stride, width, 0.0F);
+    if (!together) std::fill_n(softmaxes + row * stride, width, 0.0F);
     store(softmaxes + row * stride + width, 0, soften<Isa>(scores[row] + begin, end - begin, cap));
   }
 
@@ -109,7 +116,7 @@ void attend_rows(const HeadPage& page, const float* queries, const Visible* visi
     if (begin >= end) return;
     weigh<Isa, Type, rows>({scores[row] + begin, kPagePositions,
                             page.values + begin * width * kCachedBytes<Type>, width, end - begin,
-                            softmaxes + row * stride, stride});
+                            softmaxes + row * stride, stride, together && begin == all.begin});
   };
   for (int row = 0; row < Count; ++row) {
     weigh_values(Constant<1>{}, row, visible[row].begin, std::min(all.begin, visible[row].end));

@@ -10,7 +10,7 @@
 
 namespace packmul::detail::cpu {
 
-// How far ahead packed codes are fetched. Measured on Zen 3, one row from memory.
+// How far ahead packed codes are fetched. Measured on Zen 3 and Skylake, one row from memory.
 inline constexpr int kPrefetchBytes = 3072;
 
 template <class Isa, int Bits>

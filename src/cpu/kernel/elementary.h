@@ -104,8 +104,7 @@ PACKMUL_INLINE typename Isa::F32 exponential(typename Isa::F32 x) {
   const F32 rest = Isa::fma(twos, splat<Isa>(-kLn2Low), Isa::fma(twos, splat<Isa>(-kLn2High), x));
   const F32 value =
       polynomial<Isa>(rest, {1 / 720.0F, 1 / 120.0F, 1 / 24.0F, 1 / 6.0F, 1 / 2.0F, 1.0F, 1.0F});
-  const F32 power = x < -kLargestExponent ? F32{} : F32(typename Isa::U32(shifted) << 23);
-  return x < -kLargestExponent ? F32{} : value * power;
+  return x < -kLargestExponent ? F32{} : value * F32(typename Isa::U32(shifted) << 23);
 }
 
 /// `numerator * sigmoid(x)`.
