@@ -93,7 +93,7 @@ $(VENV)/has-%: requirements/%.txt | $(VENV)/pyvenv.cfg
 $(BUILD)/installed: $(VENV)/has-build pyproject.toml CMakeLists.txt bindings/CMakeLists.txt cmake/* \
                     $(filter-out examples/% tests/%,$(CXX_FILES))
 	@echo "Building packmul; the first time takes a few minutes."
-	python -m pip install --quiet --no-build-isolation --editable '.[peft]' \
+	python -m pip install --quiet --no-build-isolation --editable . \
 	  --config-settings build-dir=$(BUILD)
 	touch $@
 

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -55,15 +56,12 @@ def _transformers(folder: Path) -> Engine:
     model = packmul.from_pretrained(folder)
 
     def run(prompts: list[list[int]]) -> list[float]:
-        times = [time.perf_counter()]
-
-        def clock(ids: Any, scores: Any) -> Any:
-            times.append(time.perf_counter())
-            return scores
-
+        times: list[float] = []
+        clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
         lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), NEW_TOKENS + 1)
-        model.generate(torch.tensor(prompts), logits_processor=[clock], **lengths)
-        return times
+        start = time.perf_counter()
+        model.generate(torch.tensor(prompts), streamer=clock, **lengths)
+        return [start, *times[1:]]
 
     return run
 

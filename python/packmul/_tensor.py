@@ -147,7 +147,9 @@ def from_tensors(
 
 def _stored(tensor: Array, what: str) -> NDArray[Any]:
     values = as_numpy(tensor.cpu() if is_on_gpu(tensor) else tensor, what)
-    return to_core(values.view(np.uint8) if "float8" in values.dtype.name else values, what)
+    return to_core(
+        values.view(np.uint8) if "float8" in values.dtype.type.__name__ else values, what
+    )
 
 
 def portable_tensors(key: str, tensors: Mapping[str, Array]) -> dict[str, Array]:

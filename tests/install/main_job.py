@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 
 import packmul
 
@@ -37,8 +38,12 @@ with tempfile.TemporaryDirectory() as work:
     succeed("quantize", sys.argv[1], ours)
     succeed("convert", ours, theirs, "--layout", "mlx")
     assert json.loads(succeed("inspect", theirs, "--json"))["formats"]["affine4"] == 14
+    words = {f"w{i}": i for i in range(64)}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(f"{ours}/tokenizer.json")
+    text = packmul.LanguageModel(ours).generate("w5").text
+    assert succeed("generate", ours, "--prompt", "w5", "--quiet") == f"{text}\n"
     for arguments in (
-        ("generate", ours, "--prompt", "Hello"),
+        ("generate", ours, "--prompt", "Hello", "--device", "cuda"),
         ("eval", ours, "--reference", sys.argv[1]),
         ("quantize", sys.argv[1], f"{work}/calibrated", "--calibrate"),
     ):
@@ -46,6 +51,7 @@ with tempfile.TemporaryDirectory() as work:
 
 for use, extra in [
     (lambda: packmul.from_pretrained, "transformers"),
+    (lambda: packmul.explain, "transformers"),
     (lambda: packmul.nn, "torch"),
     (lambda: q.to("cuda"), "torch"),
 ]:

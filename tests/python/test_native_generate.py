@@ -85,6 +85,8 @@ def test_every_architecture_and_its_returned_cache(kind, tmp_path, products):
         {"no_repeat_ngram_size": 1, "repetition_penalty": 1.5, "use_cache": False},
         {"prefix_allowed_tokens_fn": lambda row, ids: [10 + row, 20]},
         {"logits_processor": [lambda ids, scores: -scores]},
+        {"min_new_tokens": 5, "eos_token_id": list(range(3, 280)), "do_sample": True},
+        {"min_length": 23, "eos_token_id": [*range(3, 280), 999]},
         {"attention_mask": None},
         {"input_ids": None, "attention_mask": None},
         {"input_ids": torch.tensor([random_ids(1020)]), "attention_mask": None},
@@ -103,10 +105,11 @@ def test_a_streamer_gets_each_token(model):
         def end(self):
             self.append(None)
 
-    streamer = Streamer()
+    streamer, threads = Streamer(), torch.get_num_threads()
     tokens = model.generate(IDS[:1], max_new_tokens=4, streamer=streamer)
     assert [t.item() for t in streamer[1:-1]] == tokens[0, 20:].tolist()
     assert streamer[-1] is None
+    assert torch.get_num_threads() == threads
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ of the model whose `forward` is the decoder's, so the model itself is never chan
 import copy
 import functools
 import inspect
+import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,18 +15,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from packmul import _core
+from packmul._hf.batch import Batch
 from packmul._hf.native import Borrowed, borrow
 from packmul._lm.settings import UnsupportedError
 
 _transformers = sys.modules["transformers.generation.utils"]
 _their_generate: Callable[..., Any] = _transformers.GenerationMixin.generate
 
+_PARAMETERS = inspect.signature(_their_generate).parameters
+_CALLBACKS = {"logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"}
 _SERVED_ARGUMENTS = (
-    *("self", "inputs", "input_ids", "attention_mask", "generation_config", "logits_processor"),
-    *("stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer"),
+    *("self", "inputs", "input_ids", "attention_mask", "generation_config", "streamer"),
+    *("tokenizer", *_CALLBACKS),
 )
 # These need more of the model than logits, or drive its cache themselves.
 _UNSERVED_SETTINGS = (
@@ -48,7 +50,7 @@ def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"explain takes a Transformers model, not {type(model).__name__}")
     try:
-        _prepare(getattr(model, "_orig_mod", model), args, kwargs)
+        _prepare(getattr(model, "_orig_mod", model), _by_name(model, args, kwargs))
     except UnsupportedError as error:
         return Explanation(False, str(error))
     return Explanation(True, "")
@@ -56,29 +58,39 @@ def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
 
 @functools.wraps(_their_generate)
 def _generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+    given = _by_name(self, args, kwargs)
     try:
-        borrowed = _prepare(self, args, kwargs)
+        borrowed = _prepare(self, given)
     except UnsupportedError:
         borrowed = None
     if borrowed is None:
         return _their_generate(self, *args, **kwargs)
-    batch = _Batch(borrowed)
+    batch = Batch(borrowed, runs_callbacks=bool(given.keys() & _CALLBACKS))
     stand_in = copy.copy(self)
-    vars(stand_in).update(forward=batch.forward, prepare_inputs_for_generation=_whole_sequences)
-    result = _their_generate(stand_in, *args, **kwargs)
+    vars(stand_in).update(
+        forward=batch.forward,
+        prepare_inputs_for_generation=_whole_sequences,
+        _get_logits_processor=functools.partial(_processors, self),
+    )
+    try:
+        result = _their_generate(stand_in, *args, **kwargs)
+    finally:
+        batch.interludes.end()
     if isinstance(result, Mapping):
         for cache in (each for each in result.values() if isinstance(each, _transformers.Cache)):
             batch.export(cache, self.dtype)
     return result
 
 
-def _prepare(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Borrowed:
+def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    given = dict(zip(_PARAMETERS, (model, *args), strict=False)) | kwargs
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _prepare(model: Any, given: Mapping[str, Any]) -> Borrowed:
     borrowed = borrow(model)
     if torch.is_autocast_enabled("cpu"):
         raise UnsupportedError("autocast is on")
-    names = inspect.signature(_their_generate).parameters
-    given = dict(zip(names, (model, *args), strict=False)) | kwargs
-    given = {name: value for name, value in given.items() if value is not None}
     configs = (given.get("generation_config"), model.generation_config)
 
     def setting(name: str) -> Any:
@@ -125,62 +137,30 @@ def _whole_sequences(input_ids: Any, attention_mask: Any = None, **kwargs: Any) 
     return {"input_ids": input_ids, "attention_mask": attention_mask}
 
 
-class _Batch:
-    """Each step is given whole sequences, and finds the cache that has read most of each. So beams
-    may be reordered and copied without its being told."""
-
-    def __init__(self, borrowed: Borrowed) -> None:
-        self._decoder, self._blueprint = borrowed.decoder, borrowed.blueprint
-        self._caches: list[_core.Cache] = []  # for each row
-        self._length = 0
-
-    def forward(self, input_ids: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
-        from transformers.modeling_outputs import CausalLMOutput
-
-        # Clipped, an id that is out of range stays so.
-        rows = list(input_ids.numpy().clip(-1, 2**31 - 1).astype(np.int32))
-        self._length = input_ids.shape[1]
-        if attention_mask is not None:
-            rows = [row[seen != 0] for row, seen in zip(rows, attention_mask.numpy(), strict=True)]
-        keys = [row.tobytes() for row in rows]
-        distinct = {key: index for index, key in enumerate(keys)}
-        feeds = [self._feed(index, rows[index]) for index in distinct.values()]
-        place = dict(zip(distinct, range(len(feeds)), strict=True))
-        order = [place[key] for key in keys]
-        self._caches = [feeds[i][0] for i in order]
-        logits = np.empty((len(feeds), self._decoder.vocabulary), np.float32)
-        try:
-            self._decoder.forward(feeds, logits)
-        except ValueError as error:  # as PyTorch's embeddings raise for a bad id or position
-            raise _BadIndexError(str(error)) from None
-        logits = logits if len(feeds) == len(rows) else logits[order]
-        return CausalLMOutput(logits=torch.from_numpy(logits[:, None]))
-
-    def _feed(self, index: int, row: NDArray[np.int32]) -> tuple[_core.Cache, Any, int]:
-        best, shared = self._decoder.make_cache(), 0
-        for cache in self._caches[index:] + self._caches[:index]:
-            if (common := cache.common_prefix(row[:-1])) > shared:
-                best, shared = cache, common
-            if shared == len(row) - 1:
-                break
-        own = best.copy()
-        own.truncate(shared)
-        return own, row[shared:], 1
-
-    def export(self, into: Any, dtype: torch.dtype) -> None:
-        """Fills the cache that Transformers returns, so that a later call can go on from it."""
-        heads, size = self._blueprint.model["kv_heads"], self._blueprint.model["head_size"]
-        for layer in range(len(self._blueprint.layers)):
-            both = torch.zeros(2, len(self._caches), heads, self._length, size, dtype=dtype)
-            for row, cache in enumerate(self._caches):
-                own = np.empty((2, heads, cache.length, size), np.float32)
-                cache.read(layer, *own)
-                both[:, row, :, -cache.length :] = torch.from_numpy(own)
-            into.update(*both, layer)
+def _processors(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a least length, Transformers searches the vocabulary for the end tokens twice at each
+    step, which takes half as long as a small model does. These give the same scores."""
+    processors = model._get_logits_processor(*args, **kwargs)
+    for i, each in enumerate(processors):
+        if type(each) is _transformers.MinLengthLogitsProcessor:
+            processors[i] = _NoEndBefore(each.min_length, each.eos_token_id)
+        elif type(each) is _transformers.MinNewTokensLengthLogitsProcessor:
+            length = each.prompt_length_to_skip + each.min_new_tokens
+            processors[i] = _NoEndBefore(length, each.eos_token_id)
+    return processors
 
 
-class _BadIndexError(ValueError, IndexError):
-    pass
+class _NoEndBefore:
+    def __init__(self, length: int, ends: torch.Tensor) -> None:
+        self._length, self._ends = length, ends.flatten().tolist()
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        scores = scores.clone()
+        if input_ids.shape[-1] < self._length:
+            for end in self._ends:
+                if 0 <= end < scores.shape[-1]:
+                    scores[:, end] = -math.inf
+        return scores
 
 
 _transformers.GenerationMixin.generate = _generate

@@ -45,7 +45,9 @@ def load_decoder(
     @functools.cache  # so that a tied weight is held once
     def load(weight: Weight) -> Any:
         if weight.packed:
-            pieces = slabs.cut(weight.sliced_shape())
+            # Finding whether it can be cut takes as long as reading a small one.
+            large = checkpoint.stored_bytes(weight) > slabs.SLAB_ELEMENTS // 8
+            pieces = slabs.cut(weight.sliced_shape() if large else ())
             return slabs.concatenate(map(weight.load, pieces), pieces)
         layer = planner.plan(weight, recipe) if recipe else "not asked to"
         # A copy, since a view of the file would change or vanish with it.
