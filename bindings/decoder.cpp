@@ -84,7 +84,10 @@ void bind_decoder(nb::module_& m) {
       .def(
           "next_tokens",
           [](const Decoder& self, const Feeds& feeds, const std::vector<lm::Sampling>& samplings) {
-            std::vector<int32_t> tokens(feeds.size());
+            size_t rows = 0;
+            for (const auto& [cache, read, outputs] : feeds)
+              rows += std::min<size_t>(outputs, read.size());
+            std::vector<int32_t> tokens(rows);
             self.core.next_tokens(feeds_of(feeds), samplings, tokens);
             return tokens;
           },

@@ -95,8 +95,8 @@ class Reader {
            PACKMUL_FIELD(head_size), PACKMUL_FIELD(attention_cap), PACKMUL_FIELD(logit_cap),
            PACKMUL_FIELD(norm), PACKMUL_FIELD(norm_epsilon), PACKMUL_FIELD(activation),
            PACKMUL_FIELD(gating), PACKMUL_FIELD(silu_sharpness), PACKMUL_FIELD(gate_limit),
-           PACKMUL_FIELD(active_experts), PACKMUL_FIELD(normalize_routing),
-           PACKMUL_FIELD(precision));
+           PACKMUL_FIELD(up_offset), PACKMUL_FIELD(active_experts),
+           PACKMUL_FIELD(normalize_routing), PACKMUL_FIELD(precision));
   }
 
 #undef PACKMUL_FIELD

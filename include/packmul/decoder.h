@@ -1,7 +1,8 @@
 // Running a language model on the CPU.
 //
 // On one instruction set, a sequence's logits are the same bits alone or in any batch, on any
-// number of threads, and however its tokens are divided among calls.
+// number of threads, and however its tokens are divided among calls. Under LongRoPE that holds
+// among calls that end on the same side of the original context.
 #pragma once
 
 #include <cstdint>
@@ -26,12 +27,14 @@ class Cache {
   Cache& operator=(const Cache& other);
   ~Cache();
 
+  /// Valid until the cache next changes.
   std::span<const int32_t> tokens() const;
-  /// The bytes set aside for keys and values.
+  /// The bytes set aside for keys and values, including any that copies share.
   int64_t nbytes() const;
   /// Forgets all but the first `length` tokens.
   void truncate(int64_t length);
   /// Copies out a layer's keys, after rotation, and values: float32 [kv_heads, tokens, head_size].
+  /// Positions that have left the layer's window may hold anything.
   void read(int64_t layer, const MutableArrayView& keys, const MutableArrayView& values) const;
 
  private:
@@ -43,13 +46,14 @@ class Cache {
 
 /// More tokens for a sequence.
 struct Feed {
-  Cache* cache;
+  Cache* cache = nullptr;
   std::span<const int32_t> tokens;
   /// How many of the last tokens to give logits for.
   int64_t outputs = 1;
 };
 
-/// How a token is chosen. The rules apply in this order.
+/// How a token is chosen. The penalty applies first, then the temperature, `top_k`, `top_p` and
+/// `min_p`.
 struct Sampling {
   /// Divides the positive logits, and multiplies the negative ones, of tokens in the sequence.
   float repetition_penalty = 1;
@@ -65,7 +69,11 @@ struct Sampling {
   uint64_t seed = 0;
 };
 
-/// The token that follows `history`, given its logits. Logits of NaN are an error.
+/// In the place of a token, if a logit is NaN or the greatest is infinite. That is not thrown, so
+/// that one sequence can't fail the others of its step.
+inline constexpr int32_t kNoToken = -1;
+
+/// The token that follows `history`, given its logits.
 int32_t sample(std::span<const float> logits, std::span<const int32_t> history,
                const Sampling& sampling);
 
@@ -83,7 +91,7 @@ class Decoder {
   /// Reads all the feeds in one step. `logits` is float32 [sum of their outputs, vocabulary].
   void forward(std::span<const Feed> feeds, const MutableArrayView& logits) const;
 
-  /// The same, but for each feed, which must have one output, it chooses the token that follows.
+  /// The same, but it turns each row of logits into a token, by its feed's sampling.
   void next_tokens(std::span<const Feed> feeds, std::span<const Sampling> samplings,
                    std::span<int32_t> tokens) const;
 

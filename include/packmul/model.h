@@ -14,7 +14,7 @@
 
 namespace packmul::lm {
 
-/// Weights are never copied: they are read where they lie.
+/// Matrices are never copied: they are read where they lie.
 using Weight = std::variant<ArrayView, QuantizedTensor>;
 
 /// `x @ weight.T + bias`. For experts, both have one more axis in front.
@@ -42,7 +42,7 @@ enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu };
 enum class Gating : uint8_t {
   kNone,         ///< `activation(up)`.
   kHalves,       ///< `activation(first half) * second half`.
-  kAlternating,  ///< `activation(even) * (odd + 1)`, as in gpt-oss.
+  kAlternating,  ///< `activation(even) * odd`.
 };
 
 enum class RopeScaling : uint8_t { kNone, kLinear, kLlama3, kYarn, kLongRope };
@@ -128,6 +128,8 @@ struct Model {
   float silu_sharpness = 1;
   /// Gates are clamped from above to this, and what they multiply on both sides.
   float gate_limit = std::numeric_limits<float>::infinity();
+  /// Added to what a gate multiplies, after that.
+  float up_offset = 0;
 
   int64_t active_experts = 0;
   /// Whether the router's softmax is over the chosen experts, rather than over all.

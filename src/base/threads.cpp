@@ -22,7 +22,6 @@ struct State {
   std::atomic<decltype(OpenMp::parallel)> omp_parallel{nullptr};
   std::atomic<decltype(OpenMp::max_threads)> omp_max_threads{nullptr};
   Pool* pool = new Pool;
-  std::atomic<int> cores{usable_cores()};
   bool forked = false;
 };
 
@@ -40,6 +39,12 @@ State& state() {
                                                            state().omp_parallel = nullptr;
                                                            state().pool = new Pool;
                                                          });
+
+// As last found. Each thread has an affinity of its own.
+int& own_cores() {
+  thread_local int cores = usable_cores();
+  return cores;
+}
 
 thread_local Polling* polling = nullptr;
 
@@ -112,7 +117,7 @@ int thread_count() {
   if (venue != Venue::kPool) return venue == Venue::kOwnCrew ? crew_size : 1;
   if (const int requested = state().requested; requested > 0) return requested;
   const auto shared = state().omp_max_threads.load();
-  return shared != nullptr ? shared() : state().cores.load();
+  return shared != nullptr ? shared() : own_cores();
 }
 
 void run_with_crew(int threads, void (*body)(const void*), const void* context) {
@@ -163,11 +168,11 @@ void set_num_threads(int count) {
                  ", or 0 for the default, not ", count);
   }
   detail::state().requested = count;
-  detail::state().cores = detail::usable_cores();
+  detail::own_cores() = detail::usable_cores();
 }
 
 int get_num_threads() {
-  detail::state().cores = detail::usable_cores();
+  detail::own_cores() = detail::usable_cores();
   return detail::thread_count();
 }
 

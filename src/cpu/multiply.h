@@ -17,7 +17,6 @@ class PackedProduct {
   /// `weight` must outlive it.
   PackedProduct(const KernelPlan& plan, const Packed& weight) : reader_(weight, plan) {}
 
-  const KernelPlan& plan() const { return reader_.plan(); }
   void cut(std::span<const Segment> segments, Schedule& schedule) const;
   void accumulate(const Activations& x, const Task& task, Scratch& scratch) const;
 

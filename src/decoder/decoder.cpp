@@ -64,6 +64,7 @@ class Decoder::Steps {
     Step step;
     std::vector<Step::Request> requests = {};
     std::vector<const Cache*> caches = {};
+    std::vector<int32_t> tokens = {};
     detail::Buffer<float> logits = {};
   };
 
@@ -79,14 +80,19 @@ class Decoder::Steps {
   template <class Body>
   void run(std::span<const Feed> feeds, const Body& body) {
     std::unique_ptr<Workspace> workspace = take();
-    check(feeds, workspace->caches);
     std::vector<Step::Request>& requests = workspace->requests;
+    std::vector<int32_t>& tokens = workspace->tokens;
     requests.clear();
     requests.reserve(feeds.size());
     try {
-      for (const Feed& feed : feeds) {
-        feed.cache->sequence_->extend(feed.tokens);
+      check(feeds, workspace->caches);
+      tokens.clear();  // a copy, as a feed may be another cache's tokens, which are about to move
+      for (const Feed& feed : feeds)
+        tokens.insert(tokens.end(), feed.tokens.begin(), feed.tokens.end());
+      for (const int32_t* next = tokens.data(); const Feed& feed : feeds) {
+        feed.cache->sequence_->extend({next, feed.tokens.size()});
         requests.push_back({feed.cache->sequence_.get(), feed.outputs});
+        next += feed.tokens.size();
       }
       detail::with_crew([&] { body(*workspace); });
     } catch (...) {
@@ -94,6 +100,7 @@ class Decoder::Steps {
         Sequence& sequence = *requests[i].sequence;
         sequence.truncate(sequence.length() - std::ssize(feeds[i].tokens));
       }
+      keep(std::move(workspace));
       throw;
     }
     keep(std::move(workspace));
@@ -112,10 +119,6 @@ class Decoder::Steps {
         fail("decoder", "a feed needs a cache that this decoder made");
       }
       const int64_t count = std::ssize(feed.tokens);
-      if (count == 0) fail("decoder", "there are no tokens to read");
-      if (feed.outputs < 0 || feed.outputs > count) {
-        fail("decoder", count, " tokens can't give ", feed.outputs, " rows of logits");
-      }
       if (const int64_t total = feed.cache->sequence_->length() + count; total > model.context) {
         fail("decoder", total, " tokens are more than the context of ", model.context);
       }
@@ -140,6 +143,22 @@ class Decoder::Steps {
   std::atomic<Workspace*> kept_{nullptr};
 };
 
+namespace {
+
+int64_t count_outputs(std::span<const Feed> feeds) {
+  int64_t rows = 0;
+  for (const Feed& feed : feeds) {
+    if (feed.tokens.empty()) fail("decoder", "there are no tokens to read");
+    if (feed.outputs < 0 || feed.outputs > std::ssize(feed.tokens)) {
+      fail("decoder", feed.tokens.size(), " tokens can't give ", feed.outputs, " rows of logits");
+    }
+    rows += feed.outputs;
+  }
+  return rows;
+}
+
+}  // namespace
+
 Decoder::Decoder(const Model& model) {
   detail::lm::check_model(model);
   steps_ = std::make_shared<Steps>(model);
@@ -150,8 +169,7 @@ int64_t Decoder::context() const { return steps_->model.context; }
 Cache Decoder::make_cache() const { return Cache(std::make_unique<Sequence>(steps_->shape)); }
 
 void Decoder::forward(std::span<const Feed> feeds, const MutableArrayView& logits) const {
-  int64_t rows = 0;
-  for (const Feed& feed : feeds) rows += std::clamp<int64_t>(feed.outputs, 0, context());
+  const int64_t rows = count_outputs(feeds);
   if (logits.dtype != DType::kFloat32) {
     fail<TypeError>("decoder", "logits are float32, not ", logits.dtype);
   }
@@ -166,22 +184,24 @@ void Decoder::forward(std::span<const Feed> feeds, const MutableArrayView& logit
 
 void Decoder::next_tokens(std::span<const Feed> feeds, std::span<const Sampling> samplings,
                           std::span<int32_t> tokens) const {
-  if (samplings.size() != feeds.size() || tokens.size() != feeds.size()) {
-    fail("decoder", feeds.size(), " feeds need as many samplings and tokens, not ",
-         samplings.size(), " and ", tokens.size());
+  const int64_t rows = count_outputs(feeds);
+  if (samplings.size() != feeds.size() || std::ssize(tokens) != rows) {
+    fail("decoder", "the feeds need ", feeds.size(), " samplings and room for ", rows,
+         " tokens, not ", samplings.size(), " and ", tokens.size());
   }
-  for (size_t i = 0; i < feeds.size(); ++i) {
-    if (feeds[i].outputs != 1) fail("decoder", "a token needs 1 output, not ", feeds[i].outputs);
-    detail::lm::check_sampling(samplings[i]);
-  }
+  for (const Sampling& sampling : samplings) detail::lm::check_sampling(sampling);
   const int64_t width = vocabulary();
   steps_->run(feeds, [&](Steps::Workspace& work) {
-    float* logits = work.logits.reserve(std::ssize(feeds) * width);
+    float* logits = work.logits.reserve(rows * width);
     work.step.run(work.requests, logits);
-    detail::parallel_for(std::ssize(feeds), [&](int64_t i) {
-      tokens[i] = detail::lm::choose_token(work.step.kernels().layers,
-                                           {logits + i * width, static_cast<size_t>(width)},
-                                           feeds[i].cache->tokens(), samplings[i]);
+    detail::parallel_for(rows, [&](int64_t row) {
+      size_t i = 0;
+      int64_t end = feeds[0].outputs;
+      while (end <= row) end += feeds[++i].outputs;
+      const std::span<const int32_t> all = feeds[i].cache->tokens();
+      tokens[row] = detail::lm::choose_token(work.step.kernels().layers,
+                                             {logits + row * width, static_cast<size_t>(width)},
+                                             all.first(all.size() - (end - row - 1)), samplings[i]);
     });
   });
 }

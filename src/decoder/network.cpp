@@ -11,12 +11,11 @@ cpu::Gate gate_of(const Model& model) {
   // In the order of `Activation`.
   constexpr std::array kCurves{cpu::Curve::kSilu, cpu::Curve::kGelu, cpu::Curve::kGeluTanh,
                                cpu::Curve::kRelu};
-  const bool alternating = model.gating == Gating::kAlternating;
   return {.curve = kCurves.at(static_cast<size_t>(model.activation)),
           .sharpness = model.silu_sharpness,
           .limit = model.gate_limit,
-          .up_offset = alternating ? 1.0F : 0.0F,
-          .stride = alternating ? 2 : 1};
+          .up_offset = model.up_offset,
+          .stride = model.gating == Gating::kAlternating ? 2 : 1};
 }
 
 }  // namespace

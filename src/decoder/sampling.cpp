@@ -6,7 +6,6 @@
 #include <limits>
 #include <numeric>
 
-#include "base/check.h"
 #include "base/memory.h"
 
 namespace packmul::detail::lm {
@@ -31,7 +30,10 @@ void penalize(std::span<float> logits, std::span<const int32_t> history, float p
               float* spare) {
   for (const int32_t id : history) spare[id] = logits[id];
   for (const int32_t id : history) {
-    logits[id] = spare[id] < 0 ? spare[id] * penalty : spare[id] / penalty;
+    if (!std::isfinite(spare[id])) continue;
+    constexpr float kLargest = std::numeric_limits<float>::max();
+    logits[id] =
+        std::clamp(spare[id] < 0 ? spare[id] * penalty : spare[id] / penalty, -kLargest, kLargest);
   }
 }
 
@@ -46,10 +48,7 @@ int64_t find_greatest(const cpu::LayerKernels& kernels, std::span<const float> l
       where = first;
     }
   }
-  if (!std::isfinite(best)) {
-    fail("decoder", "the model's greatest logit is ", best,
-         ": a weight is not finite, or under precision fast its keys or values overflow float16");
-  }
+  if (!std::isfinite(best)) return kNoToken;
   return std::find(logits.begin() + where, logits.end(), best) - logits.begin();
 }
 
@@ -80,7 +79,7 @@ int32_t choose_token(const cpu::LayerKernels& kernels, std::span<float> logits,
     penalize(logits, history, sampling.repetition_penalty, spare);
   const int64_t likeliest = find_greatest(kernels, logits);
   const float gain = 1 / sampling.temperature;
-  if (std::isinf(gain)) return static_cast<int32_t>(likeliest);
+  if (likeliest == kNoToken || std::isinf(gain)) return static_cast<int32_t>(likeliest);
 
   if (sampling.top_k > 0 && sampling.top_k < count) {
     const float kth = *std::prev(std::partial_sort_copy(logits.begin(), logits.end(), spare,

@@ -120,6 +120,10 @@ TEST_F(Decoder, NaNReachesOnlyLaterTokensOfItsOwnSequence) {
     EXPECT_TRUE(same_bits(std::span(logits).first(clean.size()), clean));
     EXPECT_TRUE(same_bits(std::span(logits).last(clean.size()), clean));
     EXPECT_TRUE(std::isnan(logits[2 * kVocabulary]) && std::isnan(logits[3 * kVocabulary]));
+    Tokens next(2);
+    decoder.next_tokens(std::vector<lm::Feed>{{caches.data(), Tokens{5}}, {&caches[1], Tokens{5}}},
+                        std::vector<lm::Sampling>(2), next);
+    EXPECT_TRUE(next[0] == lm::kNoToken && next[1] >= 0);
     caches[0].truncate(1);
     EXPECT_TRUE(same_bits(forward(decoder, {{caches.data(), Tokens{6}}}),
                           std::span(clean).last(kVocabulary)));
@@ -178,18 +182,34 @@ TEST_F(Decoder, AModelWhoseShapesDisagreeIsRefused) {
 TEST_F(Decoder, NextTokensSamplesItsOwnLogits) {
   const SmallModel small(Precision::kFast, 2, 1, 16, 0);
   const lm::Decoder decoder(small.model);
-  const std::vector<Tokens> prompts{{1, 2, 3}, {4}, {5, 5}};
+  const std::vector<Tokens> prompts{{1, 2, 3}, {4}, {5, 5, 6, 7, 8}};
   const std::vector<lm::Sampling> samplings{
-      {}, {.temperature = 9, .seed = 3}, {.repetition_penalty = 9, .temperature = 1, .top_k = 4}};
+      {}, {.temperature = 9, .seed = 3}, {.repetition_penalty = 9, .temperature = 9, .top_k = 9}};
   std::vector<lm::Cache> caches(3, decoder.make_cache());
   std::vector<lm::Feed> feeds(3);
-  for (size_t i = 0; i < 3; ++i) feeds[i] = {&caches[i], prompts[i]};
-  Tokens tokens(3);
+  const std::array<int64_t, 3> outputs{1, 0, 4};
+  for (size_t i = 0; i < 3; ++i) feeds[i] = {&caches[i], prompts[i], outputs.at(i)};
+  Tokens tokens(5);
   decoder.next_tokens(feeds, samplings, tokens);
+  Tokens expected;
   for (size_t i = 0; i < 3; ++i) {
-    const std::vector<float> logits = all_logits(decoder, prompts[i]);
-    EXPECT_EQ(tokens[i], lm::sample(std::span(logits).last(kVocabulary), prompts[i], samplings[i]));
+    for (auto end = prompts[i].end() - outputs.at(i); end != prompts[i].end();) {
+      const Tokens read(prompts[i].begin(), ++end);
+      const std::vector<float> logits = all_logits(decoder, read);
+      expected.push_back(lm::sample(std::span(logits).last(kVocabulary), read, samplings[i]));
+    }
   }
+  EXPECT_EQ(tokens, expected);
+}
+
+TEST_F(Decoder, AFeedMayBeTheTokensOfACacheInTheSameStep) {
+  const SmallModel small(Precision::kFast, 2, 1, 16, 0);
+  const lm::Decoder decoder(small.model);
+  std::vector<lm::Cache> caches(2, decoder.make_cache());
+  forward(decoder, {{caches.data(), Tokens{1, 2}}});
+  forward(decoder, {{caches.data(), caches[0].tokens()}, {&caches[1], caches[0].tokens()}});
+  EXPECT_EQ(Tokens(caches[0].tokens().begin(), caches[0].tokens().end()), (Tokens{1, 2, 1, 2}));
+  EXPECT_EQ(Tokens(caches[1].tokens().begin(), caches[1].tokens().end()), (Tokens{1, 2}));
 }
 
 }  // namespace

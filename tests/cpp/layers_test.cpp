@@ -119,9 +119,10 @@ TEST(Layers, SamplingKeepsExactlyWhatItsRulesAllow) {
         drawn({.repetition_penalty = 1.3F, .temperature = 1, .top_k = 2}, std::array{699, 699}),
         best(2));
     EXPECT_EQ(drawn({.repetition_penalty = 1.3F}, std::array{699}), std::set{3});
+    EXPECT_EQ(drawn({.repetition_penalty = 1e-39F, .temperature = 1}, std::array{3}), std::set{3});
   });
   logits[0] = kNaN;
-  EXPECT_NE(error_of([&] { lm::sample(logits, {}, {}); }).find("is nan"), std::string::npos);
+  EXPECT_EQ(lm::sample(logits, {}, {}), lm::kNoToken);
 }
 
 }  // namespace

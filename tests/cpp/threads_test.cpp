@@ -106,7 +106,7 @@ TEST_F(Threads, TheDefaultFollowsTheAffinity) {
     ASSERT_EQ(sched_setaffinity(0, sizeof one, &one), 0);
     EXPECT_EQ(get_num_threads(), 1);
   }).join();
-  EXPECT_EQ(get_num_threads(), detail::usable_cores());
+  EXPECT_EQ(detail::thread_count(), detail::usable_cores());
 }
 #endif
 
