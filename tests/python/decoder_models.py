@@ -61,7 +61,6 @@ KINDS = {
     "gpt-oss": (
         "gpt_oss",
         {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 12}
-        | {"swiglu_limit": 1.0}
         | _rope("yarn", truncate=False, **_STRETCHED),
     ),
     "gpt2": ("gpt2", _GPT2),
@@ -80,7 +79,8 @@ def save(kind, folder, dtype=torch.float32, **changes):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1 or name.endswith("bias"):
-                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+                spread = 4 if "gate_up" in name else 0.2  # so that gpt-oss's clamps bite
+                parameter.add_(torch.randn_like(parameter), alpha=spread)
     model.save_pretrained(folder)
     return folder
 

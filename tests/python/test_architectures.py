@@ -17,7 +17,7 @@ from tiny_models import config_of, edited, load_exact, logits
 
 def expected_logits(folder, ids):
     # The default attention leaves out Gemma 2's cap.
-    model = load_exact(folder, dequantize=True, attn_implementation="eager")
+    model = load_exact(folder, dequantize=True, attn_implementation="eager").float()
     return logits(model, torch.tensor([ids]))[0].numpy()
 
 
@@ -120,7 +120,7 @@ FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
         {
             "model_type": "phi3",
             "max_position_embeddings": 9000,
-            "rope_scaling": {"type": "su", **FACTORS},
+            "rope_scaling": {"type": "longrope", **FACTORS},
         },
     ],
     ids=lambda old: old["model_type"],
@@ -128,6 +128,8 @@ FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
 def test_configs_from_before_transformers_5(old):
     new = transformers.AutoConfig.for_model(**json.loads(json.dumps(old))).to_dict()
     assert blueprint_fields(old) == blueprint_fields(new)
+    older = json.loads(json.dumps(old).replace("longrope", "su"))
+    assert blueprint_fields(older) == blueprint_fields(new)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +147,7 @@ def test_configs_from_before_transformers_5(old):
         ("llama", {"num_key_value_heads": 4}, "qkv has 128 outputs, but must have 192"),
         ("llama", {"num_attention_heads": 0}, "num_attention_heads must be from 1"),
         ("llama", {"rms_norm_eps": "small"}, "rms_norm_eps must be a number"),
+        ("llama", {"rope_scaling": {"rope_theta": 10**400}}, "rope_theta must be from 0"),
         ("llama", {"num_hidden_layers": 4}, r"lacks 9 weights, such as model\.layers\.3\."),
         ("llama", {"num_hidden_layers": 2}, r"has model\.layers\.2\..*no place"),
         ("llama-biases", {"mlp_bias": False}, r"has model\.layers\.0\.mlp\.down_proj\.bias"),

@@ -113,7 +113,7 @@ def test_generate_s_flags(kind, tmp_path, cli, monkeypatch):
     stop = greedy[9:14]
     assert text("--stop", "absent", "--stop", stop) == greedy.partition(stop)[0] + "\n"
     hot = ("--temperature", 5, "--seed", 1)
-    assert text(*hot) == text(*hot) != greedy
+    assert text(*hot) == text(*hot, "--top-k", 50) != text(*hot, "--top-k", 0) != greedy
     assert text(*hot, "--top-k", 1) == text(*hot, "--top-p", 0.001) == greedy
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("w3 w4\r\n".encode(encoding))))

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import packmul
 from decoder_models import VOCABULARY, add_byte_tokenizer, random_ids, save
 from packmul._lm.streaming import TextStream
+from packmul._lm.tokenizer import Tokenizer
 from tiny_models import edited
 
 TEMPLATE = """{{ bos_token }}{% for message in messages %}
@@ -144,6 +145,41 @@ def spaced_tokenizer():
     return tokenizer
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "LlamaTokenizer", "legacy": False},
+        {"tokenizer_class": "LlamaTokenizerFast", "legacy": True},
+        {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False},
+        {"tokenizer_class": "GPT2Tokenizer"},
+        {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, "eos_token": "</s>"},
+        {"eos_token": {"content": "</s>", "__type": "AddedToken"}, "split_special_tokens": True},
+        {"added_tokens_decoder": {"259": {"content": "<tool>", "special": False, "rstrip": True}}},
+        {"additional_special_tokens": ["<tool>"]},
+    ],
+    ids=str,
+)
+def test_tokenizer_config_is_followed_as_by_transformers(settings, folder, tmp_path):
+    model = edited(folder, tmp_path / "model")
+    if "Llama" in settings.get("tokenizer_class", ""):
+        old, normalizers = spaced_tokenizer(), tokenizers.normalizers
+        old.pre_tokenizer = None
+        old.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
+        old.add_special_tokens(["<s>", "</s>"])
+        old.save(str(model / "tokenizer.json"))
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    (model / "chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}a")
+    ours, theirs = Tokenizer(model, "llama"), transformers.AutoTokenizer.from_pretrained(model)
+    for text in ("a b", " a", "a</s>a <tool> b"):
+        chat, ids = [{"role": "user", "content": text}], theirs(text).input_ids
+        assert ours.encode(text, 100) == ids
+        assert ours.encode(chat, 100) == theirs.apply_chat_template(chat, return_dict=False)
+        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+    assert ours.special_ids(["a", "</s>", "absent"]) == {theirs.convert_tokens_to_ids("</s>")}
+
+
 @given(
     st.text("ab é🙂語", max_size=20),
     st.lists(st.text("ab é🙂", min_size=1, max_size=3), max_size=1),
@@ -267,6 +303,17 @@ def test_ctrl_c_gets_through_a_long_prompt(tmp_path):
         signal.signal(signal.SIGALRM, previous)
     assert time.monotonic() - start < 30
     assert lm.generate([5, 6], max_new_tokens=5) == before
+
+
+def test_a_program_can_end_while_a_daemon_thread_generates(folder):
+    program = f"""import threading, time, packmul
+lm = packmul.LanguageModel({str(folder)!r})
+def serve():
+    while True:
+        lm.generate([5], ignore_eos=True)
+threading.Thread(target=serve, daemon=True).start()
+time.sleep(0.2)"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=100)
 
 
 def test_the_command_imports_nothing_heavy(tmp_path, cli):

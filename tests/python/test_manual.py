@@ -95,7 +95,7 @@ def test_cpp_examples_compile(page):
     body = "".join(f"{{ {code} }}\n" for _, code in examples(page, "cpp"))
     source = f"""#include <packmul/packmul.h>
 void use(float* w, float* x, float* y, int64_t m, int64_t n, int64_t k, void* my_stream,
-         const packmul::QuantizedTensor& q) {{\n{body}}}"""
+         const packmul::QuantizedTensor& q, const packmul::lm::Model& model) {{\n{body}}}"""
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", f"-I{ROOT / 'include'}"]
     subprocess.run([*command, "-xc++", "-"], input=source, text=True, check=True)
 

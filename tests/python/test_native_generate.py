@@ -1,6 +1,7 @@
 """Transformers' `generate` on the decoder, against the same call on the model's own modules."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -58,7 +59,11 @@ def assert_same_logits(model, products, native=True, **call):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_architecture_and_its_returned_cache(kind, tmp_path, products):
-    model = load_exact(save(kind, tmp_path), attn_implementation="eager", skip=["*.1.mlp*"])
+    # The prompt is past the original context: Transformers 5.17 loses its cache on crossing it.
+    changes = {"original_max_position_embeddings": 16} if "longrope" in kind else {}
+    model = load_exact(
+        save(kind, tmp_path, **changes), attn_implementation="eager", skip=["*.1.mlp*"]
+    )
     # Transformers would give a short sequence the LongRoPE factors of the longest in its batch.
     rows = slice(1 if "longrope" in kind else 2)
     inputs = {name: INPUTS[name][rows] for name in ("input_ids", "attention_mask")}
@@ -88,6 +93,7 @@ def test_every_architecture_and_its_returned_cache(kind, tmp_path, products):
         {"min_new_tokens": 5, "eos_token_id": list(range(3, 280)), "do_sample": True},
         {"min_length": 23, "eos_token_id": [*range(3, 280), 999]},
         {"attention_mask": None},
+        {"attention_mask": (IDS != 0).bfloat16()},
         {"input_ids": None, "attention_mask": None},
         {"input_ids": torch.tensor([random_ids(1020)]), "attention_mask": None},
     ],
@@ -119,6 +125,15 @@ def test_a_streamer_gets_each_token(model):
         ({"position_ids": torch.arange(20).expand(2, 20) * 2}, "position_ids"),
         ({"attention_mask": (IDS != 0).flip(1).long()}, "padding other than on the left"),
         ({"input_ids": IDS.roll(1), "attention_mask": None}, "padding other than on the left"),
+        (
+            {
+                "input_ids": IDS.flip(1).clamp(min=2),
+                "attention_mask": None,
+                "pad_token_id": 2,
+                "eos_token_id": None,
+            },
+            "padding",
+        ),
         ({"num_beams": 2}, "beam search"),
         ({"prefill_chunk_size": 7}, "prefill_chunk_size"),
         ({"cache_implementation": "static"}, "cache_implementation='static'"),
@@ -164,6 +179,18 @@ def test_a_changed_model_is_left_to_its_modules(model, products, change, reason)
     change(model)
     assert reason in packmul.explain(model).reason
     assert torch.equal(*both(model, products, native=False, **INPUTS))
+
+
+def test_functions_that_a_user_supplies(folder, model, monkeypatch):
+    sdpa = transformers.AttentionInterface()["sdpa"]
+    transformers.AttentionInterface.register("mine", lambda *a, **k: sdpa(*a, **k))
+    assert "'mine'" in packmul.explain(load_exact(folder, attn_implementation="mine")).reason
+    with monkeypatch.context() as patch:
+        mlp = type(layer(model).mlp)
+        patch.setattr(mlp, "forward", functools.wraps(mlp.forward)(lambda self, x: x))
+        assert "forward of its own" in packmul.explain(model).reason
+    monkeypatch.setattr(f"{type(model).__module__}.rotate_half", lambda x: x)
+    assert packmul.explain(model).reason == "rotate_half has been replaced"
 
 
 def test_it_reads_the_model_as_it_is_at_each_call(model, products):

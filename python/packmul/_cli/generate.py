@@ -43,6 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.system is not None and arguments.raw:
         raise ValueError("--system needs the chat template, which --raw turns off")
     if arguments.prompt == "-":
+        if sys.stdin is None:
+            raise ValueError("--prompt - reads stdin, which is closed")
         arguments.prompt = decode_text(sys.stdin.buffer.read(), "stdin").removesuffix("\n")
 
     reason = ""
@@ -62,7 +64,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _sampling_defaults(path: Path) -> dict[str, Any]:
     config = generation_config(path)
-    defaults = {name: config[name] for name in _SAMPLING if config.get(name) is not None}
+    given = {name: config.get(name) for name in _SAMPLING} | {"stop": config.get("stop_strings")}
+    defaults = {"top_k": 50}  # as in Transformers
+    defaults |= {name: value for name, value in given.items() if value is not None}
     try:
         Options.given(defaults)
     except (ValueError, TypeError) as error:

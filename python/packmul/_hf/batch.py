@@ -34,7 +34,9 @@ class Batch:
         rows = list(input_ids.numpy().clip(-1, 2**31 - 1).astype(np.int32))
         self._length = input_ids.shape[1]
         if attention_mask is not None:
-            rows = [row[seen != 0] for row, seen in zip(rows, attention_mask.numpy(), strict=True)]
+            rows = [
+                row[seen] for row, seen in zip(rows, attention_mask.bool().numpy(), strict=True)
+            ]
         keys = [row.tobytes() for row in rows]
         distinct = {key: index for index, key in enumerate(keys)}
         feeds = [self._feed(index, rows[index]) for index in distinct.values()]

@@ -84,7 +84,9 @@ def _generate(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     given = dict(zip(_PARAMETERS, (model, *args), strict=False)) | kwargs
-    return {name: value for name, value in given.items() if value is not None}
+    # For a setting, None overrides the model's own value. For an argument it is as if left out.
+    arguments = (*_PARAMETERS, *_SERVED_ARGUMENTS)
+    return {k: v for k, v in given.items() if v is not None or k not in arguments}
 
 
 def _prepare(model: Any, given: Mapping[str, Any]) -> Borrowed:
@@ -94,12 +96,12 @@ def _prepare(model: Any, given: Mapping[str, Any]) -> Borrowed:
     configs = (given.get("generation_config"), model.generation_config)
 
     def setting(name: str) -> Any:
-        values = (given.get(name), *(getattr(config, name, None) for config in configs))
-        return next((value for value in values if value is not None), None)
+        values = (getattr(config, name, None) for config in configs)
+        return given.get(name, next((value for value in values if value is not None), None))
 
     for name, value in given.items():
         known = name in _SERVED_ARGUMENTS or name in vars(model.generation_config)
-        if not known and value is not False:
+        if not known and value is not False and value is not None:
             raise UnsupportedError(f"the call has {name}")
     for name in _UNSERVED_SETTINGS:
         if setting(name) or getattr(model.config, name, None):
@@ -124,7 +126,7 @@ def _check_padding(given: Mapping[str, Any], setting: Callable[[str], Any]) -> N
     if not torch.is_tensor(ids) or ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64):
         raise UnsupportedError("the inputs are not a matrix of token ids")
     pad, ends = setting("pad_token_id"), setting("eos_token_id")
-    if mask is None and pad is not None and not np.isin(pad, ends):
+    if mask is None and pad is not None and (ends is None or not np.isin(pad, ends)):
         mask = ids != pad  # as Transformers will
     if mask is None:
         return

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,9 @@ from packmul._torch.layers import Embedding, Linear
 from packmul._torch.parameter import PackedModule, PackedParameter
 
 _STAND_INS = (Linear, Embedding, ScaledEmbedding, Experts)
-_TRUSTED = ("torch.", "transformers.", "packmul.")
+# Where a stock model's code comes from, with the decorators that Transformers puts on it.
+_TRUSTED = ("torch.", "transformers.", "packmul.", "kernels.", "contextlib", "typing_extensions")
+_MODULE_FUNCTIONS = ("rotary_pos_emb", "rotate_half", "attention_forward", "causal_mask")
 # Attributes that may differ from a new model's without changing what it computes in eval mode.
 _HARMLESS = ("training", "gradient_checkpointing", "p", "attention_dropout", "padding_idx")
 # Transformers lets rotary positions run past the config's limit.
@@ -46,7 +49,8 @@ def borrow(model: Any) -> Borrowed:
         if kind.__name__ != blueprint.architecture.class_name:
             raise UnsupportedError(f"the decoder does not implement {kind.__name__}")
         _check_modules(modules, _pristine(_Kind(kind, model.config)))
-        _check_buffers(modules, blueprint)
+        _check_constants(modules, blueprint)
+        _check_functions(model)
         return Borrowed(_decoder(modules, blueprint, _precision(packed)), blueprint)
     except (ValueError, TypeError) as error:
         raise UnsupportedError(str(error)) from None
@@ -136,8 +140,8 @@ def _check_modules(
         if (
             own.keys() & {"forward", "prepare_inputs_for_generation"}
             or own.get("_compiled_call_impl")
-            or not type(module).__module__.startswith(_TRUSTED)
-            or not getattr(type(module).forward, "__module__", "").startswith(_TRUSTED)
+            or not _is_stock(type(module))
+            or not _is_stock(type(module).forward)
         ):
             raise UnsupportedError(f"{name} has a forward of its own")
         if getattr(own.get("share"), "own", None):
@@ -158,11 +162,39 @@ def _check_modules(
             raise UnsupportedError(f"the model has no {path}")
 
 
-def _check_buffers(modules: Mapping[str, Any], blueprint: Blueprint) -> None:
-    """They follow `.to(dtype)`, so they are compared only as closely as 16 bits hold them."""
+def _check_functions(model: Any) -> None:
+    """Those that the modules look up as they run, which a user can register or patch."""
+    names = vars(sys.modules[type(model).__module__])
+    name = model.config._attn_implementation
+    if name not in ("eager", "sdpa"):
+        raise UnsupportedError(f"the model has attn_implementation={name!r}")
+    functions = {key: value for key, value in names.items() if key.endswith(_MODULE_FUNCTIONS)}
+    functions["the attention function"] = names["ALL_ATTENTION_FUNCTIONS"].get("sdpa")
+    for key, function in functions.items():
+        if not _is_stock(function):
+            raise UnsupportedError(f"{key} has been replaced")
+    experts = getattr(model.config, "_experts_implementation", None)
+    if experts not in (None, "auto", "eager", "grouped_mm", "batched_mm"):
+        raise UnsupportedError(f"the model has experts_implementation={experts!r}")
+
+
+def _is_stock(code: object) -> bool:
+    """`functools.wraps` can lend a function another's `__module__`, but not its globals."""
+    home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
+    return str(home).startswith(_TRUSTED)
+
+
+def _check_constants(modules: Mapping[str, Any], blueprint: Blueprint) -> None:
+    """Buffers follow `.to(dtype)`, so they are compared only as closely as 16 bits hold them."""
     scale = getattr(modules[blueprint.architecture.model["embedding"]], "embed_scale", 1)
     if abs(float(scale) / blueprint.model["embedding_scale"] - 1) > 2**-7:
         raise UnsupportedError("embed_scale is not what the config gives")
+    if "gate_limit" in blueprint.model:  # older versions of Transformers ignore the config's
+        experts = modules["model.layers.0.mlp.experts"]
+        experts = experts._replaced[0] if isinstance(experts, Experts) else experts
+        given = blueprint.model["silu_sharpness"], blueprint.model["gate_limit"]
+        if (experts.alpha, experts.limit) != given:
+            raise UnsupportedError("the experts' alpha or limit is not what the config gives")
     rotary = modules.get("model.rotary_emb")
     if rotary is None:
         return

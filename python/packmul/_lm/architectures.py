@@ -168,7 +168,7 @@ ARCHITECTURES = {
         biases=_ATTENTION_BIAS | dict.fromkeys(("router", "up", "down"), True),
         transposed=("up", "down"),
         windows="periodic",
-        fixed={"gating": "alternating", "activation": "silu"},
+        fixed={"gating": "alternating", "activation": "silu", "up_offset": 1.0},
         settings={"silu_sharpness": "swiglu_alpha", "gate_limit": "swiglu_limit"},
     ),
     "gpt2": Architecture(

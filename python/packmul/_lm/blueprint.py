@@ -25,7 +25,8 @@ _ACTIVATIONS = {
 _FOREIGN = (
     *("add_cross_attention", "attention_chunk_size", "attn_logit_softcapping", "clip_qkv"),
     *("final_logit_softcapping", "is_encoder_decoder", "no_rope_layers", "per_layer_config"),
-    *("rope_interleaved", "use_bidirectional_attention"),
+    *("rope_interleaved", "use_bidirectional_attention", "use_qk_norm"),
+    *("attention_multiplier", "embedding_multiplier", "logit_scale", "residual_multiplier"),
 )
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
@@ -37,7 +38,7 @@ class Blueprint:
         named = config.get("architectures")
         if config.get("model_type") == "gemma3":  # whose text model is one that we run
             kept = {key: config[key] for key in ("eos_token_id",) if key in config}
-            config = Settings(config, {}).table("text_config") | kept
+            config = Settings(config).table("text_config") | kept
             config, named = config | {"model_type": "gemma3_text"}, None
         kind = str(config.get("model_type"))
         if kind not in ARCHITECTURES:
@@ -50,7 +51,7 @@ class Blueprint:
             raise unsupported("architectures", named)
         values = {**own.defaults, **config}
         aliased = {name: values[alias] for name, alias in own.aliases.items()}
-        self.config = Settings(values | aliased, {})
+        self.config = Settings(values | aliased)
         for key in _FOREIGN:
             if self.config.get(key) and key not in own.settings.values():
                 raise unsupported(key, self.config.get(key))

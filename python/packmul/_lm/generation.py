@@ -44,12 +44,17 @@ class Generation:
         self.unread = prompt
         self.sampling = options.sampling()
         self._room = min(options.max_new_tokens, context - len(prompt))
-        self._end_tokens = () if options.ignore_eos else end_tokens
+        self._end_tokens = end_tokens
         self._text = TextStream(decode, options.stop)
         self._tokens: list[Token] = []
         self.finish_reason = "" if self._room else "length"
 
     def accept(self, id: int) -> Token:
+        if id < 0:
+            raise ValueError(
+                "the model's logits are not finite: a weight is not, or under precision fast its "
+                "keys or values overflow float16"
+            )
         text = self._text.push(id)
         ended = id in self._end_tokens
         if ended or self._text.stopped or len(self._tokens) + 1 == self._room:

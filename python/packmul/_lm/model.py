@@ -69,11 +69,12 @@ class LanguageModel:
                 "`packmul convert --requantize` changes one"
             )
         self._end_tokens = _end_tokens(self._folder, blueprint)
+        self._tokenizer = None
+        if (self._folder / tokenizer.FILE).is_file():
+            self._tokenizer = tokenizer.Tokenizer(self._folder, checkpoint.architecture.model_type)
         self._decoder = load_decoder(
             self._folder, checkpoint, blueprint, recipe, precision, context
         )
-        has_tokenizer = (self._folder / tokenizer.FILE).is_file()
-        self._tokenizer = tokenizer.Tokenizer(self._folder) if has_tokenizer else None
 
     @property
     def context(self) -> int:
@@ -115,11 +116,12 @@ class LanguageModel:
         return [each.completion() for each in generations]
 
     def _begin(self, prompt: Prompt, options: Options) -> Generation:
+        ends = frozenset() if options.ignore_eos else self._end_tokens
         if options.stop:
-            self._need_tokenizer("stop strings")
+            ends |= self._need_tokenizer("stop strings").special_ids(options.stop)
         decode = self._tokenizer.decode if self._tokenizer else lambda _: ""
         tokens = self._encode(prompt, self.context - 1)
-        return Generation(tokens, options, self.context, self._end_tokens, decode)
+        return Generation(tokens, options, self.context, ends, decode)
 
     def _encode(self, prompt: Prompt, most: int) -> NDArray[np.int32]:
         if isinstance(prompt, range):

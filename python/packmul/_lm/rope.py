@@ -24,7 +24,7 @@ def read_rope(
     if architecture.rope == "none":
         return None
     given = _parameters(architecture, config, sliding)
-    rope = Settings(given, {})
+    rope = Settings(given)
     kind = str(rope.get("rope_type") or rope.get("type") or "default")
     if architecture.rope == "partial" and kind in ("su", "yarn"):  # Phi-3's old names
         kind = "longrope"
@@ -70,7 +70,7 @@ def _parameters(architecture: Architecture, config: Settings, sliding: bool) -> 
         return theta | (old or new or config.table("default_rope"))
     if unknown := new.keys() - {"sliding_attention", "full_attention"}:
         raise unsupported("rope_parameters", {key: new[key] for key in sorted(unknown)})
-    by_type = Settings(new, {})
+    by_type = Settings(new)
     if sliding:
         local = {"rope_theta": config.get("rope_local_base_freq")}
         return local | by_type.table("sliding_attention")

@@ -1,6 +1,5 @@
 """Reading the values of a config.json, which may hold anything."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,11 +13,10 @@ def unsupported(name: str, value: object) -> UnsupportedError:
 
 
 class Settings:
-    """A key that is absent takes the default of the architecture. One that is null takes the
-    default that the caller gives, and without one it is an error."""
+    """A key that is absent or null takes the caller's default. Without one it is an error."""
 
-    def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        self._values = {**defaults, **values}
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
 
     def get(self, key: str) -> Any:
         return self._values.get(key)
@@ -31,8 +29,8 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._typed(key, default, (int, float), "a number")
-        if not 0 <= value < math.inf:
-            raise ValueError(f"config.json: {key} must be finite and not negative, not {value}")
+        if not 0 <= value < 1e38:
+            raise ValueError(f"config.json: {key} must be from 0 to 1e38, not {value}")
         return float(value)
 
     def flag(self, key: str) -> bool:

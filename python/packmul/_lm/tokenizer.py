@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from packmul._files.folder import read_json
+from packmul._lm.settings import UnsupportedError
+from packmul._lm.tokenizer_config import configure
 
 if TYPE_CHECKING:
     from packmul._lm.chat import ChatTemplate
@@ -18,31 +20,21 @@ LONGEST_TOKEN = 256
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, model_type: str) -> None:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / FILE))
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{folder / FILE} is not a valid tokenizer: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             if (folder / name).is_file():
-                self._config |= {k: v for k, v in read_json(folder / name).items() if v is not None}
-        self._special_tokens = {
-            key: text
-            for key, value in self._config.items()
-            if key.endswith("_token")
-            and isinstance(text := value.get("content") if type(value) is dict else value, str)
-        }
-        added = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
-        self._tokenizer.add_special_tokens(
-            [
-                text
-                for text in self._special_tokens.values()
-                if text not in added and self._tokenizer.token_to_id(text) is not None
-            ]
-        )
+                self._config |= read_json(folder / name)
+        try:
+            self._special_tokens = configure(self._tokenizer, self._config, model_type)
+        except UnsupportedError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"{folder}/tokenizer_config.json is not valid: {error!r}") from None
         self._template_source = self._find_template(folder)
 
     @property
@@ -66,6 +58,11 @@ class Tokenizer:
         except Exception as error:
             raise ValueError(f"the prompt can't be tokenized: {error}") from None
         return list(encoding.ids)
+
+    def special_ids(self, texts: Sequence[str]) -> set[int]:
+        """Of those texts that are special tokens, which `decode` leaves out."""
+        ids = (self._tokenizer.token_to_id(text) for text in texts if text.isprintable())
+        return {id for id in ids if id is not None and not self.decode([id])}
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
