@@ -45,19 +45,19 @@ class Reader {
     }
   }
 
-  void read(nb::handle from, Precision& to) {
+  static void read(nb::handle from, Precision& to) {
     to = precision_named("decoder", nb::cast<std::string_view>(from));
   }
-  void read(nb::handle from, lm::NormKind& to) {
+  static void read(nb::handle from, lm::NormKind& to) {
     choose<3>(from, to, "norm", {"rms", "rms_plus_one", "layer"});
   }
-  void read(nb::handle from, lm::Activation& to) {
+  static void read(nb::handle from, lm::Activation& to) {
     choose<4>(from, to, "activation", {"silu", "gelu", "gelu_tanh", "relu"});
   }
-  void read(nb::handle from, lm::Gating& to) {
+  static void read(nb::handle from, lm::Gating& to) {
     choose<3>(from, to, "gating", {"none", "halves", "alternating"});
   }
-  void read(nb::handle from, lm::RopeScaling& to) {
+  static void read(nb::handle from, lm::RopeScaling& to) {
     choose<5>(from, to, "rope_type", {"default", "linear", "llama3", "yarn", "longrope"});
   }
 

@@ -120,6 +120,9 @@ using ByDecoder = std::array<T, static_cast<size_t>(Decoder::kCount)>;
 /// The greatest level of `Decoder::kSmallTable`: enough for E2M1, doubled and made unsigned.
 inline constexpr int kSmallTableTop = 24;
 
+/// For one of the three float types.
+constexpr int64_t float_bytes(ScaleType type) { return type == ScaleType::kFloat32 ? 4 : 2; }
+
 /// Stored scales to be turned into `SpanScales`.
 struct ScaleSource {
   ScaleType type;

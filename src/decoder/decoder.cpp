@@ -61,11 +61,13 @@ void Cache::read(int64_t layer, const MutableArrayView& keys,
 class Decoder::Steps {
  public:
   struct Workspace {
+    Workspace(const detail::cpu::Kernels& kernels, const Model& model) : step(kernels, model) {}
+
     Step step;
-    std::vector<Step::Request> requests = {};
-    std::vector<const Cache*> caches = {};
-    std::vector<int32_t> tokens = {};
-    detail::Buffer<float> logits = {};
+    std::vector<Step::Request> requests;
+    std::vector<const Cache*> caches;
+    std::vector<int32_t> tokens;
+    detail::Buffer<float> logits;
   };
 
   explicit Steps(Model checked)
@@ -135,7 +137,7 @@ class Decoder::Steps {
     const detail::cpu::Kernels& kernels = detail::cpu::active_kernels();
     std::unique_ptr<Workspace> kept(kept_.exchange(nullptr));
     if (kept && &kept->step.kernels() == &kernels) return kept;
-    return std::unique_ptr<Workspace>(new Workspace{{kernels, model}});
+    return std::make_unique<Workspace>(kernels, model);
   }
 
   void keep(std::unique_ptr<Workspace> workspace) { delete kept_.exchange(workspace.release()); }

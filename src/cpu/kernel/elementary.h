@@ -97,9 +97,9 @@ PACKMUL_INLINE typename Isa::F32 exponential(typename Isa::F32 x) {
   // Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
   constexpr float kShift = 12582912.0F + 127;
   // ln 2 in two parts, the first so short that multiplying by it is exact.
-  constexpr float kLn2High = 0.693359375F;
+  constexpr float kLn2High = 0.693359375F;  // NOLINT(modernize-use-std-numbers)
   constexpr float kLn2Low = -2.12194440e-4F;
-  const F32 shifted = Isa::fma(x, splat<Isa>(1.44269504F), splat<Isa>(kShift));  // NOLINT
+  const F32 shifted = Isa::fma(x, splat<Isa>(std::numbers::log2e_v<float>), splat<Isa>(kShift));
   const F32 twos = shifted - kShift;
   const F32 rest = Isa::fma(twos, splat<Isa>(-kLn2Low), Isa::fma(twos, splat<Isa>(-kLn2High), x));
   const F32 value =
