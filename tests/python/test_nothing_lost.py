@@ -93,6 +93,26 @@ def test_what_the_input_links_to_is_not_replaced(tmp_path, cli):
     assert "holds the input" in cli("quantize", links, real, "--overwrite", fails=True)
 
 
+@pytest.mark.parametrize(
+    "name", [".git/HEAD", "adapter_model.safetensors", "notes.md", "old/config.json"]
+)
+def test_overwrite_deletes_only_a_model_s_own_files(name, tmp_path, cli):
+    source, out = edited(FLOAT, tmp_path / "source"), tmp_path / "out"
+    (source / "README.md").write_text("A model card.")
+    cli("quantize", source, out)
+    cli("quantize", source, out, "--overwrite")
+    (out / name).parent.mkdir(exist_ok=True)
+    (out / name).write_text("mine")
+    message = cli("quantize", source, out, "--overwrite", fails=True)
+    assert f"also holds {name.partition('/')[0]}" in message
+    assert (out / name).read_text() == "mine"
+
+
+def test_a_config_alone_is_not_a_model(tmp_path, cli):
+    (tmp_path / "config.json").write_text('{"port": 8080}')
+    assert "other than a model" in cli("quantize", FLOAT, tmp_path, "--overwrite", fails=True)
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_signal_ends_a_long_call(threads):
     """Were the call to run to its end, it would raise for the NaN instead."""

@@ -9,15 +9,19 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from packmul._files import folder
+
+# Files that belong to whichever model is in a folder.
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "model*.safetensors", folder.INDEX),
+    *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.*", "merges.txt", "chat_template.*"),
+)
+
 
 def check_destination(out: Path, source: Path | None, overwrite: bool) -> None:
-    # A folder of links, such as a hub cache's, is also the files that they lead to.
-    inputs = [source, *source.iterdir()] if source is not None else []
-    if any(
-        path.resolve().is_relative_to(out.resolve())
-        for path in inputs
-        if not path.is_dir() or path == source
-    ):
+    """`source` is None until the input has been downloaded, and then this is called again."""
+    if source is not None and out.is_dir() and _holds(out, source):
         raise ValueError(f"{out} holds the input; write somewhere else")
     _recover(out.resolve())
     if not out.exists():
@@ -25,10 +29,33 @@ def check_destination(out: Path, source: Path | None, overwrite: bool) -> None:
     if not out.is_dir():
         raise FileExistsError(f"{out} exists and is not a folder")
     if any(out.iterdir()):
-        if not (out / "config.json").exists():
+        if not (out / "config.json").exists() or not any(out.glob("model*.safetensors")):
             raise FileExistsError(f"{out} exists and holds something other than a model")
         if not overwrite:
             raise FileExistsError(f"{out} exists; give --overwrite to replace it")
+        if source is not None and (other := _stranger(out, source)):
+            raise FileExistsError(
+                f"{out} also holds {other}, which --overwrite would delete; move it, or write "
+                "somewhere else"
+            )
+
+
+def _holds(out: Path, source: Path) -> bool:
+    """By identity, since a mount gives a folder a second name that no path resolves to."""
+    # A folder of links, such as a hub cache's, is also the files that they lead to.
+    places = {source.resolve(), *(p.resolve().parent for p in source.iterdir() if p.is_file())}
+    return any(out.samefile(each) for place in places for each in (place, *place.parents))
+
+
+def _stranger(out: Path, source: Path) -> Path | None:
+    """Something in `out` that is neither a model's own file nor due to be copied from `source`."""
+    copied = {path for file in folder.side_files(source) for path in (file, file.parent)}
+    for path in out.rglob("*"):
+        name = path.relative_to(out)
+        own = path.parent == out and path.is_file() and any(map(name.match, _MODEL_FILES))
+        if not own and name not in copied:
+            return name
+    return None
 
 
 @contextlib.contextmanager
@@ -42,11 +69,24 @@ def all_or_nothing(out: Path) -> Iterator[Path]:
         try:
             (work / "new").mkdir()
             yield work / "new"
+            _sync(*(work / "new").rglob("*"), work / "new")
             if replaces and out.exists():
                 out.rename(work / "old")
             _put_in_place(work / "new", out)
+            _sync(out.parent)  # before the old model is deleted
         finally:
             _clear(work, out)
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        # Some file systems can't sync a folder, and one may be writable but not readable.
+        with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def _put_in_place(new: Path, out: Path) -> None:
