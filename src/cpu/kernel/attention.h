@@ -27,6 +27,7 @@ template <class Isa, ScaleType Type, int Count, int Lines>
 PACKMUL_INLINE void weigh_lines(const Weighing& job, int64_t column) {
   using F32 = typename Isa::F32;
   constexpr int kVectors = Lines * Isa::kParts;
+  constexpr int kBytes = Lines * kLanes * float_bytes(Type);
   F32 sums[Count][kVectors];
   PACKMUL_UNROLLED for (int i = 0; i < Count * kVectors; ++i) {
     const float* row = job.sums + i / kVectors * job.sum_stride + column;
@@ -36,7 +37,7 @@ PACKMUL_INLINE void weigh_lines(const Weighing& job, int64_t column) {
   const int64_t stride = job.columns * float_bytes(Type);
   if (job.steps < 1) __builtin_unreachable();
   for (int64_t step = 0; step < job.steps; ++step, matrix += stride) {
-    PACKMUL_UNROLLED for (int at = 0; at < Lines * kLanes * float_bytes(Type); at += kCacheLine) {
+    PACKMUL_UNROLLED for (int at = 0; at < kBytes; at += kCacheLine) {
       __builtin_prefetch(matrix + at + kPrefetchBytes);
     }
     F32 values[kVectors];
