@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from packmul._hf.loading import from_pretrained as from_pretrained
     from packmul._lm.generation import Completion, Token
     from packmul._lm.model import LanguageModel
+    from packmul._model import quantize_model as quantize_model
     from packmul._peft import merge_and_requantize as merge_and_requantize
 
 # The names that need PyTorch are left out, so that `import *` works without it.
@@ -61,6 +62,8 @@ def __getattr__(name: str) -> Any:
         return _import_module("packmul._hf.generation").explain
     if name == "nn":
         return _extras.load("packmul.nn", needs="torch", purpose="packmul.nn")
+    if name == "quantize_model":
+        return _extras.load("packmul._model", needs="torch", purpose=f"packmul.{name}").quantize_model
     if name in ("PackmulConfig", "from_pretrained"):
         module = _extras.load(
             "packmul._hf.loading", needs="transformers", purpose=f"packmul.{name}"
@@ -73,4 +76,6 @@ def __getattr__(name: str) -> Any:
 
 _extras.import_after("transformers.quantizers.auto", "packmul._hf.quantizer")
 _extras.import_after("transformers.generation.utils", "packmul._hf.generation")
-_extras.import_after("peft.tuners.lora.model", "packmul._peft")
+_extras.import_after("transformers.modeling_utils", "packmul._hf.methods")
+_extras.import_after("accelerate.hooks", "packmul._torch.offloading")
+_extras.import_after("peft", "packmul._peft")

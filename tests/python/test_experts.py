@@ -8,7 +8,7 @@ import transformers
 
 import packmul
 from support import CHECKPOINTS, assert_same_tensors
-from tiny_models import IDS, assert_expected_logits, load_exact, logits, save_model, tensors_of
+from tiny_models import IDS, assert_expected_logits, float_matrices, load_exact, logits, save_model, tensors_of
 
 QWEN, GPT_OSS = CHECKPOINTS / "qwen3moe-float", CHECKPOINTS / "gptoss-mxfp4"
 pytestmark = pytest.mark.filterwarnings("error:packmul")
@@ -41,7 +41,7 @@ def test_gpt_oss_runs_from_its_mxfp4_checkpoint(tmp_path, cli):
 
 def test_experts_are_packed_and_routers_are_not(source):
     model = load_exact(source)
-    floats = [name for name, weight in model.named_parameters() if weight.ndim > 1]
+    floats = float_matrices(model)
     assert floats
     assert all(name.endswith(("gate.weight", "router.weight", "_bias")) for name in floats)
 

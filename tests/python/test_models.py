@@ -17,6 +17,7 @@ from tiny_models import (
     assert_expected_logits,
     config_of,
     edited,
+    float_matrices,
     formats_of,
     load_exact,
     logits,
@@ -48,7 +49,7 @@ def simulated(folder, format):
 def test_every_matrix_is_packed_and_means_the_same(kind, format, tmp_path):
     folder = save_model(kind, tmp_path)
     model = load_exact(folder, format)
-    assert not [name for name, weight in model.named_parameters() if weight.ndim > 1]
+    assert not float_matrices(model)
     torch.testing.assert_close(logits(model), logits(simulated(folder, format)), rtol=0, atol=1e-4)
 
 
@@ -181,14 +182,6 @@ def test_a_nan_weight_is_named(format, tmp_path):
     folder = edited(save_model("llama", tmp_path / "good"), tmp_path / "bad", spoil)
     with pytest.raises(ValueError, match=r"layers.1.mlp.up_proj.weight: .*NaN.* \[3, 5\]"):
         packmul.from_pretrained(folder, format)
-
-
-def test_layers_whose_weight_the_model_reads_stay_in_float(tmp_path, cli):
-    source = save_model("mamba", tmp_path / "float")
-    cli("quantize", source, tmp_path / "packed")
-    for folder in (source, tmp_path / "packed"):
-        with pytest.warns(UserWarning, match=r"dt_proj.weight \(MambaMixer reads the weight"):
-            assert logits(packmul.from_pretrained(folder)).isfinite().all()
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")

@@ -29,7 +29,7 @@ def test_gradients_are_exact_and_save_no_floats(precision):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = packed(x)
-    assert [tensor.data_ptr() for tensor in saved] == [packed.weight.data_ptr()]
+    assert [tensor.data_ptr() for tensor in saved] == [packed.weight.packed.data_ptr()]
     y.backward(grad)
     torch.testing.assert_close(x.grad, grad @ w)
     torch.testing.assert_close(packed.bias.grad, grad.sum((0, 1)))
@@ -41,12 +41,13 @@ def test_gradients_are_exact_and_save_no_floats(precision):
 
 def test_operators_pass_opcheck():
     weight = layer().weight
-    packed = (weight.data, weight.spec)
+    packed = (weight.packed, weight.spec)
     x, y, bias = (torch.randn(shape, requires_grad=True) for shape in ((3, 100), (3, 24), (24,)))
     torch.library.opcheck(torch.ops.packmul.linear, (x, *packed, bias, "fast"))
     torch.library.opcheck(torch.ops.packmul.linear, (x, *packed, None, "exact"))
     torch.library.opcheck(torch.ops.packmul.matmul, (y, *packed, "exact"))
     torch.library.opcheck(torch.ops.packmul.embedding, (torch.tensor([[1, 2]]), *packed, None))
+    packmul.fake_quantize(x, "mxfp4")  # which registers its operator
     for method in (None, "brevitas"):
         settings = ("mxfp4", None, -1, method, None, None, "weight")
         torch.library.opcheck(torch.ops.packmul.fake_quantize, (x, *settings))
@@ -83,7 +84,7 @@ def test_autocast_and_checkpointing():
 def test_copies_are_portable_and_independent():
     packed, x = layer("nvfp4"), torch.randn(3, 100)
     expected = packed(x)
-    resident = packed.weight.numpy().tobytes()[-256:]
+    resident = packed.weight.packed.numpy().tobytes()[-256:]
     assert resident not in pickle.dumps(packed)
 
     file = io.BytesIO()
@@ -114,7 +115,7 @@ def test_bad_tensors():
         packed(torch.zeros(100, dtype=torch.float64))
     with pytest.raises(ValueError, match="but its storage has 10"):
         torch.ops.packmul.linear(
-            torch.zeros(100), packed.weight[:10], packed.weight.spec, None, "fast"
+            torch.zeros(100), packed.weight.packed[:10], packed.weight.spec, None, "fast"
         )
     with pytest.raises(ValueError, match="no back end for the device 'meta'"):
         packmul.quantize(torch.zeros(4, 64, device="meta"), "nf4")

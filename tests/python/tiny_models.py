@@ -88,6 +88,11 @@ def formats_of(model):
     return {name: m.quantized.format for name, m in model.named_modules() if isinstance(m, layers)}
 
 
+def float_matrices(model):
+    weights = model.named_parameters()
+    return [name for name, each in weights if each.ndim > 1 and type(each) is torch.nn.Parameter]
+
+
 def tensors_of(folder):
     return {k: v for file in folder.glob("model*.safetensors") for k, v in load_file(file).items()}
 

@@ -15,7 +15,7 @@ from packmul._hf.config import PackmulConfig
 from packmul._hf.weights import spread_experts
 from packmul._recipe import check_precision
 
-__all__ = ["PackmulConfig", "from_pretrained", "model_class"]
+__all__ = ["PackmulConfig", "from_pretrained", "saved_class"]
 
 _RECIPE_KEYWORDS = ("group_size", "method", "double_quant", "embedding_format", "skip", "overrides")
 _RECORDED = (
@@ -39,6 +39,7 @@ def from_pretrained(
     precision: str | None = None,
     dequantize: bool = False,
     expert_parallel: Any = False,
+    model_class: Any = None,
     **kwargs: Any,
 ) -> Any:
     """Load a Transformers model with packed weights.
@@ -51,6 +52,8 @@ def from_pretrained(
         dequantize: Give an ordinary float model that holds the quantized values.
         expert_parallel: True, or a process group, to load only this process's share of each
             layer's experts. All the processes must then run the model together.
+        model_class: Such as `AutoModelForSequenceClassification`, to give the model another head.
+            By default, the class that the checkpoint was saved from.
         kwargs: Those of `PackmulConfig` go there, and the others to Transformers.
     """
     recipe = {key: kwargs.pop(key) for key in _RECIPE_KEYWORDS if key in kwargs}
@@ -65,6 +68,7 @@ def from_pretrained(
     kwargs.setdefault("use_safetensors", True)
     kwargs.setdefault("trust_remote_code", False)
     source = _tidied(name_or_folder)
+    new_head = model_class is not None or "architectures" in kwargs
     config = _load_config(source, kwargs)
     _check_files(source, config, kwargs)
     stored = quantization_of(config.to_dict())
@@ -97,15 +101,23 @@ def from_pretrained(
 
     wants_info = kwargs.pop("output_loading_info", False)
     with spread_experts(expert_parallel):
-        model, info = model_class(config).from_pretrained(
+        model, info = (model_class or saved_class(config)).from_pretrained(
             source, config=config, output_loading_info=True, **kwargs
         )
     if source is not name_or_folder:
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
-    if stored is not None and info["missing_keys"]:
-        missing = sorted(info["missing_keys"])
+    may_be_new = new_head or kwargs.get("ignore_mismatched_sizes")
+    missing = sorted(key for key in info["missing_keys"] if not (may_be_new and _is_head(model, key)))
+    if stored is not None and missing:
         raise ValueError(f"{name_or_folder} lacks {len(missing)} weights, such as {missing[0]}")
     return (model, info) if wants_info else model
+
+
+def _is_head(model: Any, key: str) -> bool:
+    """A pooler is inside the base model, but only some heads have one."""
+    if "pooler" in key.split("."):
+        return True
+    return model.base_model is not model and not key.startswith(f"{model.base_model_prefix}.")
 
 
 def _tidied(name_or_folder: str | os.PathLike[str]) -> Any:
@@ -136,7 +148,10 @@ def _load_config(name_or_folder: str | os.PathLike[str], kwargs: dict[str, Any])
         config = _read_config(config, finding)
     for key in list(kwargs):
         if key not in ("dtype", "torch_dtype") and hasattr(config, key):
-            setattr(config, key, kwargs.pop(key))
+            value, present = kwargs.pop(key), getattr(config, key)
+            if isinstance(present, transformers.PreTrainedConfig) and isinstance(value, dict):
+                value = type(present)(**present.to_dict() | value)
+            setattr(config, key, value)
     return config
 
 
@@ -154,7 +169,7 @@ def _read_config(source: Any, finding: dict[str, Any]) -> Any:
         raise ValueError(f"{where}: {error}") from error
 
 
-def model_class(config: Any) -> Any:
+def saved_class(config: Any) -> Any:
     """The class that the checkpoint was saved from."""
     names = config.architectures or ()
     is_builtin = type(config).__module__.startswith("transformers.")

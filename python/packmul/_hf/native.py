@@ -10,14 +10,12 @@ from typing import Any
 import torch
 
 from packmul import _core
-from packmul._hf.slots import ScaledEmbedding
 from packmul._lm.blueprint import Blueprint
 from packmul._lm.settings import UnsupportedError
-from packmul._torch.experts import Experts
 from packmul._torch.layers import Embedding, Linear
-from packmul._torch.parameter import PackedModule, PackedParameter
+from packmul._torch.module import PackedModule
+from packmul._torch.parameter import PackedParameter
 
-_STAND_INS = (Linear, Embedding, ScaledEmbedding, Experts)
 # Where a stock model's code comes from, with the decorators that Transformers puts on it.
 _TRUSTED = ("torch.", "transformers.", "packmul.", "kernels.", "contextlib", "typing_extensions")
 _MODULE_FUNCTIONS = ("rotary_pos_emb", "rotate_half", "attention_forward", "causal_mask")
@@ -36,7 +34,7 @@ class Borrowed:
 def borrow(model: Any) -> Borrowed:
     """This is done for each call, as anything about a model can change between two."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    packed = [module for module in modules.values() if isinstance(module, PackedModule)]
+    packed = [m for m in modules.values() if isinstance(m, PackedModule) and m._packed_parameters()]
     if not packed:
         raise UnsupportedError("the model has no packed weights")
     if any(type(module).__module__.startswith("peft.") for module in modules.values()):
@@ -61,7 +59,7 @@ def _decoder(modules: Mapping[str, Any], blueprint: Blueprint, precision: str) -
         f"{path}.{name}": parameter
         for path, module in modules.items()
         for name, parameter in module._parameters.items()
-        if parameter is not None and name != "_float_like"
+        if parameter is not None
     }
 
     def fetch(name: str) -> Any:
@@ -149,17 +147,16 @@ def _check_modules(
         if path not in pristine:
             raise UnsupportedError(f"the decoder has no place for {name}")
         kind, numbers = pristine[path]
-        original = module._replaced[0] if type(module) in _STAND_INS else module
-        plain = type(original) is torch.nn.Linear and kind.__name__ == "Conv1D"
-        if type(original) is not kind and not (plain and original is not module):
+        own_kind = module._float_class if isinstance(module, PackedModule) else type(module)
+        if type(module) is Linear and kind.__name__ == "Conv1D":
+            own_kind = kind if isinstance(module.weight, PackedParameter) else torch.nn.Linear
+        if own_kind is not kind:
             raise UnsupportedError(f"{name} is a {type(module).__name__}, not a {kind.__name__}")
         for attribute, value in numbers.items():
-            if vars(original).get(attribute, value) != value:
+            if own.get(attribute, value) != value:
                 raise UnsupportedError(f"{name}.{attribute} is not what the config gives")
-    stand_ins = tuple(f"{path}." for path, m in modules.items() if isinstance(m, Experts))
-    for path in sorted(pristine.keys() - modules.keys()):
-        if not path.startswith(stand_ins):
-            raise UnsupportedError(f"the model has no {path}")
+    if missing := pristine.keys() - modules.keys():
+        raise UnsupportedError(f"the model has no {min(missing)}")
 
 
 def _check_functions(model: Any) -> None:
@@ -191,7 +188,6 @@ def _check_constants(modules: Mapping[str, Any], blueprint: Blueprint) -> None:
         raise UnsupportedError("embed_scale is not what the config gives")
     if "gate_limit" in blueprint.model:  # older versions of Transformers ignore the config's
         experts = modules["model.layers.0.mlp.experts"]
-        experts = experts._replaced[0] if isinstance(experts, Experts) else experts
         given = blueprint.model["silu_sharpness"], blueprint.model["gate_limit"]
         if (experts.alpha, experts.limit) != given:
             raise UnsupportedError("the experts' alpha or limit is not what the config gives")

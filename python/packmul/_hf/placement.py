@@ -5,13 +5,15 @@ map is made from the sizes that the layers really have.
 """
 
 import logging
+import operator
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from packmul._torch.devices import check_present
-from packmul._torch.parameter import without_packed
+from packmul._torch.module import showing_bytes, uncopied
+from packmul._torch.parameter import PackedParameter
 
 DeviceMap = str | Mapping[str, Any] | None
 
@@ -40,12 +42,13 @@ def _automatic(model: Any, way: str, max_memory: Mapping[Any, Any] | None) -> Ma
     from accelerate.utils import get_balanced_memory, infer_auto_device_map
 
     options = {"no_split_module_classes": list(model._no_split_modules or ())}
-    if way != "sequential":
-        max_memory = get_balanced_memory(
-            model, max_memory, low_zero=way == "balanced_low_0", **options
-        )
+    with showing_bytes(model):
+        if way != "sequential":
+            max_memory = get_balanced_memory(
+                model, max_memory, low_zero=way == "balanced_low_0", **options
+            )
+        found = infer_auto_device_map(model, max_memory, **options)
     # It is all in memory already, so what the GPUs have no room for stays there.
-    found = infer_auto_device_map(model, max_memory, **options)
     return {name: "cpu" if device == "disk" else device for name, device in found.items()}
 
 
@@ -66,7 +69,11 @@ def _spread(model: Any, devices: Mapping[str, torch.device]) -> None:
         if home != device:
             raise ValueError(f"device_map puts {name} and {other} apart, but they are tied")
     for _, tensor in tensors:
-        tensor.data = tensor.data.to(homes[id(tensor)][1])
+        home = homes[id(tensor)][1]
+        if isinstance(tensor, PackedParameter):
+            tensor.convert(operator.methodcaller("to", home))
+        else:
+            tensor.data = tensor.data.to(home)
 
     # With the CPU as its main device, Accelerate runs the layers that are there instead of
     # copying them to a GPU for each step. Its hooks then move only activations.
@@ -75,7 +82,7 @@ def _spread(model: Any, devices: Mapping[str, torch.device]) -> None:
     logger = logging.getLogger("accelerate.big_modeling")
     logger.addFilter(_is_true_here)
     try:
-        with without_packed():
+        with uncopied():
             dispatch_model(model, names, main, skip_keys=model._skip_keys_device_placement)
     finally:
         logger.removeFilter(_is_true_here)

@@ -1,10 +1,11 @@
 """The quantizer that Transformers calls while it loads and saves a model.
 
-Modules are swapped only after Transformers has finished. Until then the model is its own, which
+Modules are packed only after Transformers has finished. Until then the model is its own, which
 keeps its casting, initializing and tying of weights away from packed bytes.
 """
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from transformers.quantizers.base import HfQuantizer
 from packmul._hf.config import PackmulConfig
 from packmul._hf.placement import DeviceMap, check_device_map, place
 from packmul._hf.saving import portable_state_dict
-from packmul._hf.slots import restore_floats
 from packmul._hf.weights import WeightLoader
+from packmul._torch.module import unpack
 
 
 class PackmulQuantizer(HfQuantizer):
@@ -32,9 +33,12 @@ class PackmulQuantizer(HfQuantizer):
         self._device_map = device_map
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        files = kwargs.get("checkpoint_files")
-        self._loader = WeightLoader(model, self.quantization_config, self.pre_quantized, files)
+        files, config = kwargs.get("checkpoint_files"), self.quantization_config
+        self._loader = WeightLoader(model, config, self.pre_quantized, files, torch.get_default_dtype())
         return model
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        return self._loader.claim(weight_conversions) if self._loader else weight_conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return self._loader is not None and param_name in self._loader.choices
@@ -57,7 +61,7 @@ class PackmulQuantizer(HfQuantizer):
         return model
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        restore_floats(model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype))
+        unpack(model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype))
         vars(model.config).pop("_is_quantized", None)
         return model
 
@@ -76,9 +80,9 @@ class PackmulQuantizer(HfQuantizer):
         return True
 
 
-def adopt(model: Any) -> None:
+def adopt(model: Any, recipe: Mapping[str, Any] | None = None) -> None:
     """Let a model whose layers were packed after loading be saved like any other of ours."""
-    config = PackmulConfig.from_dict({"format": None})
+    config = PackmulConfig.from_dict(recipe or {"format": None})
     model.config.quantization_config, model.hf_quantizer = config, PackmulQuantizer(config)
     model._weight_conversions = []
     weights = dict(model.named_parameters(remove_duplicate=False))

@@ -9,7 +9,8 @@ import torch
 
 from packmul._files.store import SHARD_BYTES
 from packmul._torch.experts import Experts
-from packmul._torch.parameter import PackedParameter, without_packed
+from packmul._torch.module import uncopied
+from packmul._torch.parameter import PackedParameter
 from packmul._torch.qat import FakeQuantize
 
 
@@ -23,8 +24,8 @@ def portable_state_dict(model: torch.nn.Module) -> dict[str, Any]:
         raise ValueError("this process holds only some of the experts, so it can't save the model")
     if left := [name for name, module in model.named_modules() if isinstance(module, FakeQuantize)]:
         raise ValueError(f"a checkpoint can't record fake quantization, as in {left[0]}")
-    with without_packed():
-        state = model.state_dict()
+    with uncopied():
+        state = {k: v for k, v in model.state_dict().items() if not isinstance(v, PackedParameter)}
     held = 0
     spilled: dict[str, slice] = {}
     with contextlib.ExitStack() as stack:

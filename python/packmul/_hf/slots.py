@@ -1,9 +1,5 @@
-"""The places in a model that can hold a packed weight, and moving weights in and out of them."""
+"""The places in a model that can hold a packed weight, and putting weights there."""
 
-import contextlib
-import functools
-import inspect
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,11 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from packmul._recipe import Role
+from packmul._recipe import Choice, Recipe, Role, is_router
+from packmul._tensor import QuantizedTensor
 from packmul._torch.distributed import ExpertShare
 from packmul._torch.experts import PROJECTIONS, Experts, follows_experts_interface
 from packmul._torch.layers import Embedding, Linear
-from packmul._torch.parameter import PackedModule, PackedParameter, is_conv1d, is_transposed
+from packmul._torch.module import PackedModule, is_conv1d, mixed
+from packmul._torch.parameter import PackedParameter
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ScaledEmbedding":  # which the first release's pickles name
+        return Embedding
+    raise AttributeError(name)
 
 
 @dataclass(frozen=True)
@@ -39,19 +43,12 @@ class Slot:
         """What patterns know it by. One module holds all the projections of its experts."""
         return [*self.modules, *self.names] if self.role is Role.EXPERTS else self.modules
 
+    @property
+    def float_shape(self) -> tuple[int, ...]:
+        return _turned(self.shape) if self.transposed else self.shape
+
     def only(self, names: list[str]) -> "Slot":
         return replace(self, names=tuple(names))
-
-
-class ScaledEmbedding(Embedding):
-    """For the embeddings of Gemma, BART and others, which multiply their rows by a constant."""
-
-    embed_scale: float | torch.Tensor
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        rows = super().forward(input)
-        scale = self.embed_scale
-        return rows * (scale.to(rows.dtype) if isinstance(scale, torch.Tensor) else scale)
 
 
 def find_slots(model: nn.Module) -> dict[str, Slot]:
@@ -59,25 +56,29 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     tied: Mapping[str, str] = getattr(model, "all_tied_weights_keys", None) or {}
     groups = defaultdict(list)
-    for name in parameters:
-        groups[id(parameters.get(tied.get(name, name), parameters[name]))].append(name)
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    for name, parameter in parameters.items():
+        source = parameters.get(tied.get(name, name), parameter) if parameter.is_meta else parameter
+        groups[id(source)].append(name)
+    heads = [m.get_output_embeddings() for m in model.modules() if _has_head(m)]  # type: ignore[operator]
 
     slots: dict[str, Slot] = {}
     for names in groups.values():
+        parameter = parameters[names[0]]
         owners = [owner_of(model, name) for name in names]
-        roles = [_role(module, attribute, head) for module, attribute in owners]
-        obstacles = [_obstacle(model, name, role) for name, role in zip(names, roles, strict=True)]
-        obstacle = next(filter(None, obstacles), "")
-        transposed = is_transposed(owners[0][0]) and roles[0] is not None
-        shape = tuple(parameters[names[0]].shape)
+        roles = [_role(module, attribute, heads) for module, attribute in owners]
+        obstacle = next((role for role in roles if isinstance(role, str)), "")
+        turns = {_is_transposed(module) for module, _ in owners}
+        if not obstacle and len(turns) > 1:
+            obstacle = "it is tied between layers that store it in different orders"
+        transposed = not obstacle and turns == {True}
+        usable = [role for role in roles if isinstance(role, Role) and not obstacle]
         slot = Slot(
             names=tuple(names),
-            shape=(*shape[:-2], shape[-1], shape[-2]) if transposed else shape,
-            role=None if obstacle else roles[0],
+            shape=_turned(parameter.shape) if transposed else tuple(parameter.shape),
+            role=Role.EMBEDDING if Role.EMBEDDING in usable else next(iter(usable), None),
             obstacle=obstacle,
             transposed=transposed,
-            dtype=parameters[names[0]].dtype,
+            dtype=parameter.dtype,
         )
         slots |= dict.fromkeys(names, slot)
     return slots
@@ -88,95 +89,105 @@ def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     return model.get_submodule(path), attribute
 
 
-def _obstacle(model: nn.Module, name: str, role: Role | None) -> str:
-    path = name.rpartition(".")[0]
-    if role is None:
-        return f"{type(model.get_submodule(path)).__name__} is not a layer that packmul can run"
-    parent, child = owner_of(model, path)
-    kind: type = type(parent)
-    if child in _children_read_directly(kind):
-        return f"{type(parent).__name__} reads the weight itself"
-    return ""
+def _turned(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-2], shape[-1], shape[-2]
 
 
-@functools.cache
-def _children_read_directly(kind: type) -> frozenset[str]:
-    """The layers whose `weight` a module uses when it runs, as Mamba and DeBERTa do.
-
-    Packed bytes would break it, and nothing but its code can tell.
-    """
-    found = set()
-    for base in kind.__mro__:
-        if base is nn.Module or base.__name__ == "PreTrainedModel":
-            break
-        for name, method in vars(base).items():
-            if inspect.isfunction(method) and not re.search("init|tie|resize|prune", name):
-                with contextlib.suppress(OSError):
-                    source = inspect.getsource(method)
-                    harmless = "device|dtype" if "torch.int8" in source else "device"
-                    found |= set(
-                        re.findall(
-                            rf"self\.(\w+)\.weight\b(?!\.(?:{harmless})|,\s*torch\.Tensor)", source
-                        )
-                    )
-    return frozenset(found)
+def _has_head(module: nn.Module) -> bool:
+    return hasattr(type(module), "get_output_embeddings")
 
 
-def _is_scaled_embedding(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("ScaledWordEmbedding") and hasattr(module, "embed_scale")
+def _is_llama4_experts(module: nn.Module) -> bool:
+    """They are outside Transformers' interface, and their own `bmm` runs packed."""
+    return type(module).__name__ == "Llama4TextExperts"
 
 
-def _role(module: nn.Module, attribute: str, head: nn.Module | None) -> Role | None:
-    """Subclasses are left alone: they may read their weight in ways of their own."""
-    if attribute in PROJECTIONS and follows_experts_interface(module):
-        return Role.EXPERTS
-    if attribute != "weight":
-        return None
-    if type(module) is nn.Linear or is_conv1d(module):
-        return Role.HEAD if module is head else Role.LINEAR
-    if type(module) is nn.Embedding or _is_scaled_embedding(module):
-        return Role.EMBEDDING if module.max_norm is None else None
-    return None
+def _is_transposed(module: nn.Module) -> bool:
+    """Whether its float weights are [..., in, out]."""
+    says_so = getattr(module, "is_transposed", False) is True
+    return says_so or is_conv1d(module) or _is_llama4_experts(module)
+
+
+def _role(module: nn.Module, attribute: str, heads: list[nn.Module]) -> Role | str:
+    """Or the reason that it has none."""
+    parameter: Any = module._parameters[attribute]
+    if type(parameter) not in (nn.Parameter, PackedParameter) or not parameter.is_floating_point():
+        return f"it is a {type(parameter).__name__} of {parameter.dtype}"
+    if attribute in PROJECTIONS and parameter.ndim == 3:
+        if hasattr(module, "is_transposed") or _is_llama4_experts(module):
+            return Role.EXPERTS
+    elif attribute == "weight" and parameter.ndim == 2:
+        if is_conv1d(module) and "forward" in vars(module):
+            return "the Conv1D has a forward of its own"
+        if isinstance(module, nn.Linear) or is_conv1d(module):
+            return Role.HEAD if any(module is head for head in heads) else Role.LINEAR
+        if isinstance(module, nn.Embedding):
+            return Role.EMBEDDING if module.max_norm is None else "max_norm rewrites its rows"
+    return f"{type(module).__name__} is not a layer that packmul can run"
+
+
+def choose(slots: Mapping[str, Slot], recipe: Recipe) -> tuple[dict[str, Choice], dict[str, str]]:
+    """How to pack each slot that is to be, and the obstacles of the matrices that can't be."""
+    recipe.check_patterns([label for slot in slots.values() for label in slot.labels])
+    choices, obstacles = {}, {}
+    for name, slot in slots.items():
+        is_matrix = len(slot.shape) == 2 or (len(slot.shape) == 3 and name.endswith("proj"))
+        if slot.role is not None:
+            choice = recipe.choose(slot.labels, slot.role, slot.shape[-1])
+            if isinstance(choice, Choice):
+                choices[name] = choice
+        elif is_matrix and name.endswith(("weight", "proj")):
+            if not (recipe.skips(slot.modules) or is_router(slot.modules)):
+                obstacles[slot.names[0]] = slot.obstacle
+    return choices, obstacles
+
+
+def describe_obstacles(obstacles: Mapping[str, str]) -> str:
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, obstacle in obstacles.items():
+        names[obstacle].append(name)
+    kinds = (
+        f"{group[0]}{f' and {len(group) - 1} more' if group[1:] else ''} ({obstacle})"
+        for obstacle, group in names.items()
+    )
+    return f"packmul keeps these weights in float: {'; '.join(kinds)}"
 
 
 def install(
     model: nn.Module,
     slot: Slot,
-    weight: nn.Parameter,
+    weight: QuantizedTensor | torch.Tensor,
     precision: str | None = None,
     share: ExpertShare | None = None,
 ) -> None:
-    """Put `weight` in a slot. If it is packed or shared out, packed modules replace the model's."""
-    for name, path in zip(slot.names, slot.modules, strict=True):
-        module, attribute = owner_of(model, name)
+    """Put `weight` in a slot: packed as `[..., out, in]`, or in float as the module has it."""
+    owners = [owner_of(model, name) for name in slot.names]
+    packed = isinstance(weight, QuantizedTensor)
+    parameter: Any
+    if isinstance(weight, QuantizedTensor):
+        transposed = slot.transposed and not is_conv1d(owners[0][0])  # which becomes a Linear
+        parameter = PackedParameter(weight, dtype=slot.dtype, transposed=transposed)
+    else:
+        parameter = nn.Parameter(weight.contiguous())
+    for module, attribute in owners:
         vars(module).pop(attribute, None)
-        if (isinstance(weight, PackedParameter) or share) and not isinstance(module, PackedModule):
-            original, module = module, _stand_in(module, weight, precision, share)
-            original._parameters = dict.fromkeys(original._parameters)
-            for hidden in original._parameters:
-                vars(original).pop(hidden, None)
-            module._replaced, module.float_dtype = (original,), slot.dtype
-            model.set_submodule(path, module.train(original.training))
-        module.register_parameter(attribute, weight)
-
-
-def _stand_in(
-    module: Any, weight: Any, precision: str | None, share: ExpertShare | None
-) -> PackedModule:
-    if follows_experts_interface(module):
-        return Experts(module, precision, share)
-    if not isinstance(module, nn.Embedding):
-        return Linear(weight, module.bias, precision)
-    if not _is_scaled_embedding(module):
-        return Embedding(weight, module.padding_idx)
-    scaled = ScaledEmbedding(weight, module.padding_idx)
-    scaled.embed_scale = module.embed_scale  # type: ignore[assignment]
-    return scaled
-
-
-def restore_floats(model: nn.Module) -> None:
-    """Put back the model's own modules, holding the decoded weights."""
-    decoded: dict[int, nn.Parameter] = {}
-    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if (packed or share) and not isinstance(module, PackedModule):
+            _adapt(module, slot, share)
+        module._parameters[attribute] = parameter
         if isinstance(module, PackedModule):
-            model.set_submodule(path, module.to_float(decoded))
+            module.precision = precision
+
+
+def _adapt(module: Any, slot: Slot, share: ExpertShare | None) -> None:
+    theirs = module._float_class = type(module)
+    if is_conv1d(module):
+        module.__class__ = Linear
+        module.out_features, module.in_features = slot.shape
+    elif isinstance(module, nn.Linear | nn.Embedding):
+        module.__class__ = mixed(Linear if isinstance(module, nn.Linear) else Embedding, theirs)
+    else:
+        module.__class__ = mixed(
+            Experts if follows_experts_interface(module) else PackedModule, theirs
+        )
+    if share is not None:
+        module.keep_only(share)

@@ -10,6 +10,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,14 @@ from packmul._files.checkpoint import Checkpoint
 from packmul._files.slabs import Slab
 from packmul._files.weight import Weight
 from packmul._hf.config import PackmulConfig
-from packmul._hf.naming import parameter_names
-from packmul._hf.slots import Slot, find_slots, install, owner_of
+from packmul._hf.naming import HIDDEN, hiding, parameter_names
+from packmul._hf.slots import Slot, choose, describe_obstacles, find_slots, install, owner_of
 from packmul._recipe import Choice, Role, is_router
 from packmul._tensor import QuantizedTensor
 from packmul._torch.distributed import ExpertShare
+from packmul._torch.experts import follows_experts_interface
 from packmul._torch.ops import as_tensor
-from packmul._torch.parameter import PackedModule, PackedParameter
+from packmul._torch.parameter import PackedParameter
 
 _ANCHOR = "_packmul_anchor"
 
@@ -45,13 +47,20 @@ def spread_experts(group: Any) -> Iterator[None]:
 
 class WeightLoader:
     def __init__(
-        self, model: Any, config: PackmulConfig, pre_quantized: bool, files: Sequence[str] | None
+        self,
+        model: Any,
+        config: PackmulConfig,
+        pre_quantized: bool,
+        files: Sequence[str] | None,
+        dtype: torch.dtype,
     ) -> None:
         self._model, self._config, self._pre_quantized = model, config, pre_quantized
-        self._slots = find_slots(model)
-        self._unpackable: dict[str, str] = {}
+        self._slots = _with_planned_types(find_slots(model), model._get_dtype_plan(dtype))
         self._shares = self._share_experts(_expert_group.get())
-        self.choices = {} if pre_quantized else self._choose()
+        self.choices: dict[str, Choice] = {}
+        self._unpackable: dict[str, str] = {}
+        if not pre_quantized:
+            self.choices, self._unpackable = choose(self._slots, config._recipe())
         self._quantized: dict[str, QuantizedTensor] = {}
         self._error: Exception | None = None
 
@@ -59,18 +68,26 @@ class WeightLoader:
         self._ignored = model._keys_to_ignore_on_load_unexpected
         self._hidden: dict[str, Weight] = {}
         self._files: dict[str, Path] = {}
+        self._checkpoint: Checkpoint | None = None
         readable = bool(files) and all(str(file).endswith(".safetensors") for file in files or ())
         if (pre_quantized or self._shares) and not readable:
             raise ValueError("packmul reads packed weights and experts only from safetensors")
         if readable:
             settings = (config._foreign or {"quant_method": "packmul"}) if pre_quantized else None
-            self._open(list(map(Path, files or ())), settings)
+            self._checkpoint = self._open(list(map(Path, files or ())), settings)
+
+    def claim(self, conversions: list[Any]) -> list[Any]:
+        """Takes Transformers' rules for renaming, and adds one that hides what we will read."""
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint is None:
+            return conversions
+        return [hiding(self._hide(checkpoint, conversions)), *conversions]
 
     def convert(self, tensors: dict[str, Any], **_: Any) -> dict[str, Any]:
         """Transformers' hook on loaded tensors. It gets back stand-ins that take no memory."""
         for name in [name for name in tensors if name in self.choices]:
             tensor = tensors[name][0] if isinstance(tensors[name], list) else tensors[name]
-            tensors[name] = tensor.new_zeros(()).expand(self._float_shape(self._slots[name]))
+            tensors[name] = tensor.new_zeros(()).expand(self._slots[name].float_shape)
             if self._error is None:
                 try:
                     self._quantized[name] = self._quantize(name, tensor)
@@ -99,42 +116,28 @@ class WeightLoader:
                 self._model.all_tied_weights_keys.pop(name, None)
                 self._place(slot.only([name]), found[name])
             self._place(slot.only([name for name in slot.names if name not in apart]), first)
-        if not any(parameter.is_floating_point() for parameter in self._model.parameters()):
-            next(m for m in self._model.modules() if isinstance(m, PackedModule)).show_float_dtype()
         if self._unpackable and not self._config.dequantize:
-            listed = "; ".join(f"{name} ({why})" for name, why in self._unpackable.items())
-            warnings.warn(f"packmul keeps these weights in float: {listed}", stacklevel=2)
+            warnings.warn(describe_obstacles(self._unpackable), stacklevel=2)
 
     def _share_experts(self, group: Any) -> dict[str, ExpertShare]:
         if group is False:
             return {}
-        stacks = {name: slot for name, slot in self._slots.items() if slot.role is Role.EXPERTS}
+        stacks = {
+            name: slot
+            for name, slot in self._slots.items()
+            if slot.role is Role.EXPERTS and follows_experts_interface(owner_of(self._model, name)[0])
+        }
         if not stacks or self._config.dequantize:
             raise ValueError("expert_parallel needs a model with experts, and not dequantize=True")
         return {name: ExpertShare(slot.shape[0], group) for name, slot in stacks.items()}
 
-    def _choose(self) -> dict[str, Choice]:
-        recipe = self._config._recipe()
-        recipe.check_patterns([module for slot in self._slots.values() for module in slot.labels])
-        choices = {}
-        for name, slot in self._slots.items():
-            is_matrix = len(slot.shape) > 1 and name.endswith(("weight", "proj"))
-            if slot.role is not None:
-                choice = recipe.choose(slot.labels, slot.role, slot.shape[-1])
-                if isinstance(choice, Choice):
-                    choices[name] = choice
-            elif is_matrix and not (recipe.skips(slot.modules) or is_router(slot.modules)):
-                self._unpackable[slot.names[0]] = slot.obstacle
-        return choices
-
-    def _open(self, files: list[Path], settings: dict[str, Any] | None) -> None:
+    def _open(self, files: list[Path], settings: dict[str, Any] | None) -> Checkpoint | None:
         try:
-            checkpoint = Checkpoint(self._model.config.to_dict(), files, settings)
+            return Checkpoint(self._model.config.to_dict(), files, settings)
         except ValueError:
             if settings or self._shares:
                 raise
-            return  # Transformers knows more kinds of float checkpoint, and judges this one
-        self._hide(checkpoint)
+            return None  # Transformers knows more kinds of float checkpoint, and judges this one
 
     def _reads_itself(self, name: str, weight: Weight) -> bool:
         if weight.packed or name in self._shares:
@@ -146,24 +149,24 @@ class WeightLoader:
         plain = not slot.transposed and getattr(module, "is_concatenated", True)
         return name in self.choices and plain and weight.shape == slot.shape
 
-    def _hide(self, checkpoint: Checkpoint) -> None:
+    def _hide(self, checkpoint: Checkpoint, conversions: list[Any]) -> set[str]:
+        """Takes the weights that we will read out of the model, and gives their stored keys."""
         model = self._model
-        rename = parameter_names(model, self._slots)
-        ignored = set(self._ignored or ())
-        for weight in checkpoint.weights:
-            name = rename(weight.name)
-            self._files[name] = checkpoint.where(weight)
-            if name in self._slots and self._reads_itself(name, weight):
-                self._hidden[name] = weight
-                # Transformers reports keys under whatever it has renamed them to.
-                tails = {key.partition(".")[2] for key in weight.keys if key.count(".") > 1}
-                spellings = {name, *weight.keys, *map(rename, weight.keys), *tails}
-                ignored |= {rf"{re.escape(spelling)}(\.|$)" for spelling in spellings}
-            elif name in self._slots and not weight.packed and self._config._checks_sizes:
+        rename = parameter_names(model, self._slots, conversions)
+        stored = {rename(weight.name): weight for weight in checkpoint.weights}
+        self._files = {name: checkpoint.where(weight) for name, weight in stored.items()}
+        stored = {name: weight for name, weight in stored.items() if name in self._slots}
+        self._hidden = {n: weight for n, weight in stored.items() if self._reads_itself(n, weight)}
+        for name, weight in stored.items():
+            slot = self._slots[name]
+            if self._is_ours(name):
+                self._hidden[name] = weight  # which may be the float half of a tie
+            elif self._config._checks_sizes and math.prod(weight.shape) != math.prod(slot.shape):
                 # Transformers may rearrange it, but would first make room for the config's size.
-                expected = self._float_shape(self._slots[name])
-                if math.prod(weight.shape) != math.prod(expected):
-                    self._refuse_shape(self._slots[name], weight.shape, expected)
+                self._refuse_shape(slot, weight.shape, slot.float_shape)
+        keys = {key for weight in self._hidden.values() for key in weight.keys}
+        if not self._config._checks_sizes:
+            self._drop_misfits()
         if missing := self._shares.keys() - self._hidden.keys():
             raise ValueError(f"expert_parallel: {min(missing)} is not in the checkpoint")
         for name in filter(self._is_ours, self._slots):
@@ -172,13 +175,20 @@ class WeightLoader:
                 # It stays as a plain attribute, for the code that initializes it.
                 vars(module)[attribute], module._parameters[attribute] = parameter.detach(), None
             model.all_tied_weights_keys.pop(name, None)
-        model._keys_to_ignore_on_load_unexpected = ignored
+        model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), HIDDEN}
         if not any(True for _ in model.parameters()):  # Transformers will ask one for the device
             model.register_parameter(_ANCHOR, torch.nn.Parameter(torch.empty(0)))
             model._keys_to_ignore_on_load_missing = {
                 *(model._keys_to_ignore_on_load_missing or ()),
                 _ANCHOR,
             }
+        return keys
+
+    def _drop_misfits(self) -> None:
+        """Under `ignore_mismatched_sizes`, Transformers then makes them anew, as missing ones."""
+        for name, weight in list(self._hidden.items()):
+            if weight.packed and (weight.sliced_shape() or weight.load().shape) != self._slots[name].shape:
+                del self._hidden[name]
 
     def _is_ours(self, name: str) -> bool:
         return name in self._slots and any(
@@ -210,9 +220,6 @@ class WeightLoader:
     def _quantize(self, name: str, values: torch.Tensor) -> QuantizedTensor:
         return self.choices[name].apply(name, values.mT if self._slots[name].transposed else values)
 
-    def _float_shape(self, slot: Slot) -> tuple[int, ...]:
-        return (*slot.shape[:-2], *slot.shape[:-3:-1]) if slot.transposed else slot.shape
-
     def _refuse_shape(self, slot: Slot, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
         name = next((name for name in slot.names if name in self._files), slot.names[0])
         where = f"{self._files[name]}: " if name in self._files else ""
@@ -220,23 +227,28 @@ class WeightLoader:
 
     def _place(self, slot: Slot, weight: QuantizedTensor | torch.Tensor) -> None:
         share = self._shares.get(slot.names[0].removesuffix("_bias"))
-        expected = slot.shape if isinstance(weight, QuantizedTensor) else self._float_shape(slot)
+        expected = slot.shape if isinstance(weight, QuantizedTensor) else slot.float_shape
         if share:
             expected = (share.own.stop - share.own.start, *expected[1:])
         if tuple(weight.shape) != expected:
             self._refuse_shape(slot, tuple(weight.shape), expected)
 
-        parameter: torch.nn.Parameter
-        if not isinstance(weight, QuantizedTensor):
-            parameter = torch.nn.Parameter(weight.contiguous())
-        elif slot.role is not None and not self._config.dequantize:
-            parameter = PackedParameter(weight)
-        else:
+        if isinstance(weight, QuantizedTensor) and (slot.role is None or self._config.dequantize):
+            weight = PackedParameter(weight, dtype=slot.dtype, transposed=slot.transposed).dequantize()
             # A router that another tool has packed runs on the values that tool would see.
-            parameter = PackedParameter(weight).to_float(slot.dtype, slot.transposed)
             if slot.role is None and not is_router(slot.modules):
                 self._unpackable[slot.names[0]] = slot.obstacle
-        install(self._model, slot, parameter, self._config.precision, share)
+        install(self._model, slot, weight, self._config.precision, share)
+
+
+def _with_planned_types(slots: dict[str, Slot], plan: dict[str, torch.dtype]) -> dict[str, Slot]:
+    """A model may keep some modules in float32, as T5 does those whose outputs overflow float16."""
+
+    def planned(slot: Slot) -> Slot:
+        found = (plan[key] for key in plan for name in slot.names if re.search(key.replace("*", ".*"), name))
+        return replace(slot, dtype=next(found, slot.dtype))
+
+    return {name: planned(slot) for name, slot in slots.items()}
 
 
 def _same(a: Any, b: Any) -> bool:

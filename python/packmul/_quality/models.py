@@ -8,7 +8,7 @@ import transformers
 from packmul._files.config import refuse_code
 from packmul._files.dialects import quantization_of
 from packmul._files.folder import has_tokenizer, read_json
-from packmul._hf.loading import from_pretrained, model_class
+from packmul._hf.loading import from_pretrained, saved_class
 
 
 def load_model(folder: Path, dtype: str, precision: str = "exact") -> Any:
@@ -19,7 +19,7 @@ def load_model(folder: Path, dtype: str, precision: str = "exact") -> Any:
     else:
         refuse_code(fields, folder / "config.json")
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        model, info = model_class(config).from_pretrained(
+        model, info = saved_class(config).from_pretrained(
             folder, dtype=dtype, output_loading_info=True, use_safetensors=True
         )
         if missing := sorted(info["missing_keys"]):

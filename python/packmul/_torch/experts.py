@@ -1,6 +1,7 @@
 """A mixture-of-experts layer over packed weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, cast
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from packmul._grouped import gmm
 from packmul._tensor import QuantizedTensor
 from packmul._torch.distributed import ExpertShare
-from packmul._torch.parameter import PackedModule, PackedParameter
+from packmul._torch.module import PackedModule
+from packmul._torch.parameter import PackedParameter
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -20,8 +22,9 @@ Adapter = Callable[[Tensor, Tensor], Tensor]
 def follows_experts_interface(module: nn.Module) -> bool:
     """Whether it is one of Transformers' fused expert layers, with nothing more to it."""
     own = {name.removesuffix("_bias") for name in module._parameters}
-    return (
-        all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed"))
+    home = getattr(module.forward, "__globals__", {}).get("__name__")
+    return isinstance(module, Experts) or (
+        home == "transformers.integrations.moe"
         and own <= set(PROJECTIONS)
         and not getattr(module, "has_post_expert_norm", False)
         and not any(True for child in module.children() for _ in child.parameters())
@@ -29,21 +32,23 @@ def follows_experts_interface(module: nn.Module) -> bool:
 
 
 class Experts(PackedModule):
-    """Stands in for one of Transformers' fused expert layers, with its names and its gating.
+    """The `forward` for one of Transformers' fused expert layers, which keeps its own gating."""
 
-    A packed projection is `[experts, out, in]`. One in float is as the model had it.
-    """
+    num_experts: int
+    is_transposed: bool
+    has_gate: bool
+    _apply_gate: Callable[[Tensor], Tensor]
+    act_fn: Callable[[Tensor], Tensor]
 
-    def __init__(self, original: Any, precision: str | None, share: ExpertShare | None) -> None:
-        super().__init__(precision)
-        self.num_experts: int = original.num_experts
-        self.is_transposed: bool = original.is_transposed
+    share: ExpertShare | None = None
+    adapters: Mapping[str, list[Adapter]] = MappingProxyType({})
+
+    def keep_only(self, share: ExpertShare) -> None:
+        """The projections come already cut."""
         self.share = share
-        self.adapters: dict[str, list[Adapter]] = {}
-        for name, parameter in original._parameters.items():
-            if share is not None and name.endswith("_bias") and parameter is not None:
-                parameter = nn.Parameter(parameter.detach()[share.own].clone())
-            self.register_parameter(name, parameter)
+        for name, parameter in self._parameters.items():
+            if name.endswith("_bias") and parameter is not None:
+                self._parameters[name] = nn.Parameter(parameter.detach()[share.own].clone())
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         tokens, per_token = top_k_index.shape
@@ -55,7 +60,7 @@ class Experts(PackedModule):
         if self.share is None:
             rows = self._run(rows, sizes)
         else:
-            self.share.check_intact(self._packed_parameters().values())
+            self.share.check_intact(each.packed for each in self._packed_parameters().values())
             rows = self.share.visit(rows, sizes, self._run)
         rows = rows.index_select(0, order.argsort()).view(
             tokens, per_token, hidden_states.shape[-1]
@@ -63,32 +68,31 @@ class Experts(PackedModule):
         return (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
     def _run(self, rows: Tensor, sizes: Tensor) -> Tensor:
-        original: Any = self._replaced[0]
-        if original.has_gate:
-            rows = original._apply_gate(self._project("gate_up_proj", rows, sizes))
+        if self.has_gate:
+            rows = self._apply_gate(self._project("gate_up_proj", rows, sizes))
         else:
-            rows = original.act_fn(self._project("up_proj", rows, sizes))
+            rows = self.act_fn(self._project("up_proj", rows, sizes))
         return self._project("down_proj", rows, sizes)
 
     def _project(self, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
-        weight = getattr(self, name)
+        weight = self._weight(name)
         out: Any
         if isinstance(weight, PackedParameter):
-            packed = QuantizedTensor(weight.spec, weight)
+            packed = QuantizedTensor(weight.spec, weight.packed)  # as torch.compile can follow
             out = gmm(rows, packed, sizes, transpose_rhs=True, precision=self._precision())
         else:
             out = gmm(rows, weight, sizes, transpose_rhs=not self.is_transposed)
         for adapter in self.adapters.get(name, ()):
             out = (out + adapter(rows, sizes)).to(out.dtype)
-        bias = self._parameters.get(f"{name}_bias")
+        bias = getattr(self, f"{name}_bias", None)
         if bias is not None:
             out = out + bias.repeat_interleave(sizes, 0, output_size=rows.shape[0]).to(out.dtype)
         return cast(Tensor, out)
 
-    def _float_module(self) -> nn.Module:
+    def _unpack(self, decoded: dict[Any, nn.Parameter]) -> None:
         if self.share is not None:
             raise ValueError("experts that are spread over processes can't become a float module")
-        return super()._float_module()
+        super()._unpack(decoded)
 
     def extra_repr(self) -> str:
         packed = self._packed_parameters().items()

@@ -1,183 +1,353 @@
-"""How modules hold packed weights, and show them to `state_dict`, `pickle` and `deepcopy`."""
+"""A packed weight as a tensor: it has the shape and type of the floats that it stands for."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import copy
-from collections.abc import Iterator
+import math
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.utils import parametrize
+from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from packmul._functions import dequantize
-from packmul._recipe import check_precision
-from packmul._tensor import QuantizedTensor, check_quantized, from_tensors, portable_tensors
-from packmul._torch.ops import as_tensor
+from packmul._tensor import QuantizedTensor, check_quantized, parse_spec, portable_tensors
+from packmul._torch import ops, packed_ops
 
+aten = torch.ops.aten
 
-class PackedParameter(torch.nn.Parameter):
-    """The resident bytes of a quantized tensor. Tied modules share one.
+# These need a weight's shape, type and device, and none of its values.
+_SHAPE_ONLY = (
+    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like),
+    *(aten.randn_like, aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones),
+    *(aten.new_full, aten.is_same_size),
+)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_DATA: Any = vars(torch._C.TensorBase)["data"]
+_UNMAPPED = 1 << 52  # above every address that a process is given
+_INSTEAD = "assign floats to its `data`, or call the layer's `to_float()`"
 
-    As integers they are safe from `.to(dtype)` and from optimizers, and as a parameter rather than
-    a buffer they are not broadcast at each step of distributed training. Transformers' models know
-    not to cast activations to a weight's type when that is int8.
-    """
-
-    spec: str
-
-    def __new__(cls, q: QuantizedTensor) -> PackedParameter:
-        check_quantized(q, "a packed module")
-        self: PackedParameter = torch.Tensor._make_subclass(cls, as_tensor(q._storage), False)
-        self.spec = q._spec
-        # Tells Transformers never to fill it with random numbers.
-        self._is_hf_initialized = True  # type: ignore[attr-defined]
-        return self
-
-    def quantized(self) -> QuantizedTensor:
-        return QuantizedTensor(self.spec, self.data)
-
-    def portable(self, key: str) -> dict[str, torch.Tensor]:
-        """Its entries in a state dict. They are copies, so they are kept off the GPU."""
-        return portable_tensors(key, self.quantized().to("cpu").to_tensors())
-
-    def to_float(self, dtype: torch.dtype, transposed: bool) -> torch.nn.Parameter:
-        values = dequantize(self.quantized(), torch.float32 if dtype == torch.float64 else dtype)
-        return torch.nn.Parameter((values.mT.contiguous() if transposed else values).to(dtype))
-
-    def assign(self, q: QuantizedTensor) -> None:
-        """Take new content in place, so that ties hold."""
-        self.data, self.spec = as_tensor(q._storage).to(self.device), q._spec
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> PackedParameter:
-        return PackedParameter(QuantizedTensor(self.spec, self.data.clone()))
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return PackedParameter, (self.quantized(),)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override, unused-ignore]
-        return f"Packed parameter: {self.quantized()!r}"
-
-
-def is_conv1d(module: torch.nn.Module) -> bool:
-    """Whether it is Transformers' linear layer that stores [in, out]."""
-    return parametrize.type_before_parametrizations(module).__name__ == "Conv1D"
-
-
-def is_transposed(module: torch.nn.Module) -> bool:
-    """Whether a float module's weights are [..., in, out]."""
-    return is_conv1d(module) or getattr(module, "is_transposed", False) is True
-
-
-_leaving_out = contextvars.ContextVar("leaving_out", default=False)
+_must_stay = contextvars.ContextVar("must_stay", default="")
 
 
 @contextlib.contextmanager
-def without_packed() -> Iterator[None]:
-    """Within this, state dicts leave packed parameters out instead of copying them."""
-    token = _leaving_out.set(True)
+def staying_packed(who: str) -> Iterator[None]:
+    """Within this, no weight can be given floats. `who` is named in the error."""
+    token = _must_stay.set(who)
     try:
         yield
     finally:
-        _leaving_out.reset(token)
+        _must_stay.reset(token)
 
 
-class PackedModule(torch.nn.Module):
-    """A module whose state dict holds its packed parameters in the portable layout."""
+class PackedParameter(Tensor):
+    """A frozen parameter over the resident bytes of a quantized tensor, or a view of one.
 
-    # The float module that this one stands in for, without its parameters.
-    # In a tuple, it is not a submodule.
-    _replaced: tuple[torch.nn.Module, ...] = ()
-    _float_like: torch.Tensor
+    Its strides and offset are into the decoded tensor, so a view decodes nothing, and a write
+    through one can be refused like any other.
+    """
 
-    def __init__(self, precision: str | None = None) -> None:
-        torch.nn.Module.__init__(self)
-        self.precision = check_precision(precision)
-        self.register_buffer("_float_like", torch.empty(0), persistent=False)
+    packed: Tensor
+    spec: str
+    is_plain: bool  # whether it is the whole quantized tensor, in that one's own order
+    precision: str = "exact"  # for products that don't go through a packed layer's `forward`
+    _warned: list[bool]  # shared with its views and copies
+    _is_hf_initialized = True  # so that Transformers never fills it with random numbers
+
+    def __new__(
+        cls,
+        q: QuantizedTensor | PackedParameter,
+        requires_grad: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        transposed: bool = False,
+    ) -> PackedParameter:
+        """`transposed` is for a module whose float weight is `[..., in, out]`."""
+        if isinstance(q, PackedParameter):
+            self = q._over(q.packed)
+        else:
+            check_quantized(q, "a packed module")
+            like = torch.empty(q.shape, device="meta")
+            like = like.mT if transposed else like
+            dtype = dtype or getattr(torch, parse_spec(q._spec).dtype)
+            self = _wrap(ops.as_tensor(q._storage), q._spec, dtype, _geometry(like))
+        self._is_param = True  # type: ignore[attr-defined]
+        return self.requires_grad_(requires_grad)
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    def quantized(self) -> QuantizedTensor:
+        """All of the weight, as `[..., out, in]`."""
+        return QuantizedTensor(self.spec, self.packed)
+
+    def portable(self, key: str) -> dict[str, Tensor]:
+        """Its entries in a state dict. They are copies, so they are kept off the GPU."""
+        return portable_tensors(key, self.quantized().to("cpu").to_tensors())
+
+    def dequantize(self) -> Tensor:
+        """Its values, without the warning that other reads give."""
+        return packed_ops.decode(self)
+
+    def to_float(self, requires_grad: bool = True) -> torch.nn.Parameter:
+        return torch.nn.Parameter(self.dequantize().contiguous(), requires_grad)
+
+    def assign(self, q: QuantizedTensor) -> None:
+        """Take new content of the same shape in place, so that ties hold."""
+        packed = ops.as_tensor(q._storage)
+        packed = packed if self.is_meta else packed.to(self.device)
+        self.data = _wrap(packed, q._spec, self.dtype, _geometry(self))
+
+    def convert(self, function: Callable[[Tensor], Tensor]) -> None:
+        """For `Module.to` and its like, in place. A cast changes no bytes."""
+        like = function(self.packed.new_empty(0, dtype=self.dtype))
+        casts_integers = function(self.packed.new_empty(0)).dtype != self.packed.dtype
+        if not like.is_floating_point():
+            raise TypeError(f"a packed weight can't become {like.dtype}")
+        packed = self.packed.to(like.device) if casts_integers else function(self.packed)
+        if packed is not self.packed or like.dtype != self.dtype:
+            self.data = self._over(packed, like.dtype)
+
+    def _over(
+        self, packed: Tensor, dtype: torch.dtype | None = None, like: Tensor | None = None
+    ) -> PackedParameter:
+        other = _wrap(
+            packed, self.spec, dtype or self.dtype, _geometry(self if like is None else like)
+        )
+        other.precision, other._warned = self.precision, self._warned
+        return other
+
+    # Writes
 
     @property
-    def float_dtype(self) -> torch.dtype:
-        """The type that its weights would have in float. It follows `.to(dtype)`."""
-        return self._float_like.dtype
+    def data(self) -> Tensor:
+        return self.detach()
 
-    @float_dtype.setter
-    def float_dtype(self, dtype: torch.dtype) -> None:
-        self._float_like.data = self._float_like.data.to(dtype)
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        if not isinstance(new, PackedParameter):
+            self._become_float(new)
+            return
+        new = new.detach()
+        state = vars(self) | {key: vars(new)[key] for key in ("packed", "spec", "is_plain")}
+        if self.is_meta == new.is_meta:
+            _DATA.__set__(self, new)
+        else:
+            self._swap(new)
+        self.__dict__ = state
 
-    def show_float_dtype(self) -> None:
-        """Transformers takes a model's type from a float parameter, and OLMo would have none."""
-        self._float_like = torch.nn.Parameter(self._float_like, requires_grad=False)
+    def _become_float(self, values: Tensor) -> None:
+        if who := _must_stay.get():
+            raise ValueError(f"{who} rewrites the base weights, but these are packed")
+        if not isinstance(self, torch.nn.Parameter):
+            raise _refusal("assigning to `data`")
+        self._swap(torch.nn.Parameter(values.detach(), requires_grad=False))
+        warnings.warn("a packed weight has been given new values, and is now float", stacklevel=3)
 
-    def to_float(self, decoded: dict[int, Any] | None = None) -> torch.nn.Module:
-        """The ordinary module with the same values. Those that share `decoded` stay tied."""
-        decoded = {} if decoded is None else decoded
-        module = self._float_module()
-        for name, parameter in self._parameters.items():
-            if isinstance(parameter, PackedParameter):
-                if id(parameter) not in decoded:
-                    decoded[id(parameter)] = parameter.to_float(
-                        self.float_dtype, is_transposed(module)
-                    )
-                parameter = decoded[id(parameter)]
-            if name != "_float_like":
-                module._parameters[name] = parameter
-        return module.train(self.training)
-
-    def _float_module(self) -> torch.nn.Module:
-        module = copy.copy(self._replaced[0])
-        module._parameters = dict(module._parameters)
-        return module
-
-    def _precision(self) -> str:
-        return self.precision or ("exact" if self.training else "fast")
-
-    def _packed_parameters(self) -> dict[str, PackedParameter]:
-        return {n: p for n, p in self._parameters.items() if isinstance(p, PackedParameter)}
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.pop(prefix + "_float_like", None)
-        for name, parameter in self._packed_parameters().items():
-            del destination[prefix + name]
-            if not _leaving_out.get():
-                destination |= parameter.portable(prefix + name)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        rest = dict(state_dict)
-        everything = self._parameters
-        packed = self._packed_parameters()
-        for name, parameter in packed.items():
-            key = prefix + name
-            own = [entry for entry in rest if entry == key or entry.startswith(key + ".")]
-            tensors = {"weight" + entry.removeprefix(key): rest.pop(entry) for entry in own}
-            if not tensors:
-                missing_keys.append(key)
-                continue
-            try:
-                shape = parameter.quantized().shape
-                parameter.assign(from_tensors("packmul", tensors, shape=shape))
-            except (ValueError, TypeError) as error:
-                error_msgs.append(f"{key} must be a packed weight that fits the module: {error}")
-        # PyTorch loads the other parameters, and must not see these.
-        self._parameters = {
-            n: p for n, p in everything.items() if n not in (*packed, "_float_like")
-        }
+    def _swap(self, new: Tensor) -> None:
         try:
-            super()._load_from_state_dict(
-                rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            torch.utils.swap_tensors(self, new)
+        except RuntimeError:
+            raise ValueError(
+                "a packed weight can't be replaced in place while a view of it, or a compiled "
+                "graph, holds it; give the layer a new `weight` instead"
+            ) from None
+
+    def mul_(self, other: Any) -> Any:
+        return self._scale(other, torch.mul, "mul_")
+
+    def div_(self, other: Any, *, rounding_mode: str | None = None) -> Any:
+        return self._scale(None if rounding_mode else other, torch.div, "div_")
+
+    def _scale(self, by: object, function: Callable[..., Tensor], name: str) -> Any:
+        """RWKV does this to its own weights whenever its mode changes."""
+        if not (isinstance(by, int | float) and isinstance(self, torch.nn.Parameter)):
+            raise _refusal(name)
+        if by != 1:
+            self._become_float(function(self.dequantize(), by))
+        return self
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted:
+            raise ValueError(
+                "a packed weight gets no gradient, so it can't have requires_grad=True; train an "
+                "adapter, or call the layer's `to_float()`"
             )
-        finally:
-            everything.update(self._parameters)
-            self._parameters = everything
+
+    def requires_grad_(self, mode: bool = True, requires_grad: bool = True) -> PackedParameter:
+        self.requires_grad = mode and requires_grad
+        return self
+
+    # What PyTorch would look for in the memory of an ordinary tensor
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes really held."""
+        return self.packed.nbytes
+
+    def data_ptr(self) -> int:
+        """Equal for tied weights. A foreign kernel that reads floats there faults at once."""
+        return 0 if self.is_meta else self.packed.data_ptr() + _UNMAPPED + int(self.storage_offset())
+
+    def share_memory_(self) -> PackedParameter:
+        self.packed.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.packed.is_shared()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self._read("numpy").numpy(force=force)
+        values.flags.writeable = False
+        return values
+
+    def tolist(self) -> Any:
+        return self._read("tolist").tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._read("DLPack").__dlpack__(**options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PackedParameter:
+        other = self._over(self.packed.clone())
+        other.__dict__ = vars(self) | {"packed": other.packed, "_warned": []}
+        return other
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        state = {"precision": self.precision, "_is_param": is_parameter}
+        return _unpickle, (self.quantized(), self.dtype, _geometry(self), state)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        q = self.quantized()
+        return (
+            f"PackedParameter({q.format}, shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"group_size={q.group_size}, device={self.device})"
+        )
+
+    # PyTorch's hooks
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["packed"], (self.spec, self.dtype, self.storage_offset(), self.precision)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: Any, shape: Any, strides: Any
+    ) -> PackedParameter:
+        spec, dtype, offset, precision = context
+        self = _wrap(inner["packed"], spec, dtype, (shape, strides, offset))
+        self.precision = precision
+        return self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Having one keeps PyTorch's encoder layer from its fused kernel, which needs floats."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
+            return func._op_dk(_COMPOSITE, *args, **kwargs)  # they get here in inference mode
+        if func._schema.is_mutable and any(isinstance(t, cls) for t in _written(func, args, kwargs)):
+            return _write(func, *args)
+        first = args[0] if args else None
+        if isinstance(first, cls):
+            if func.is_view and func is not aten.view.dtype:
+                return first._view(func, args[1:], kwargs)
+            if func is aten._to_copy.default and first._can_copy(**kwargs):
+                packed = first.packed.to(kwargs.get("device") or first.device, copy=True)
+                return first._over(packed, kwargs.get("dtype"))
+            if func.overloadpacket in _SHAPE_ONLY:
+                like = first.packed.new_empty((), dtype=first.dtype).expand(first.shape)
+                return func(like, *args[1:], **kwargs)
+        result = packed_ops.run(func, args, kwargs)
+        if result is not None:
+            return result
+        name = func.overloadpacket.__name__
+        args, kwargs = tree_map_only(cls, lambda weight: weight._read(name), (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
+        with no_dispatch():
+            whole = torch.empty(math.prod(parse_spec(self.spec).shape), device="meta")
+            views = func(whole.as_strided(*_geometry(self)), *args, **kwargs)
+        # A view is an inference tensor only if its base is.
+        with torch.inference_mode(self.is_inference()):
+            return tree_map_only(Tensor, lambda view: self._over(self.packed, like=view), views)
+
+    def _can_copy(self, dtype: Any = None, memory_format: Any = None, **_: Any) -> bool:
+        return (
+            dtype in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+            and memory_format in (None, torch.preserve_format)
+            and packed_ops.is_whole(self)
+        )
+
+    def _read(self, reader: str) -> Tensor:
+        if not self._warned:
+            self._warned.append(True)
+            warnings.warn(
+                f"packmul decodes a packed weight each time that it is read, as by `{reader}`; "
+                "only products and embedding lookups run packed",
+                stacklevel=1,
+            )
+        return self.dequantize()
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+    return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+
+
+def _wrap(packed: Tensor, spec: str, dtype: Any, geometry: tuple[Any, ...]) -> PackedParameter:
+    shape, strides, offset = geometry
+    self: PackedParameter = Tensor._make_wrapper_subclass(
+        PackedParameter, shape, strides, offset, dtype=dtype, device=packed.device
+    )
+    self.packed, self.spec, self._warned = packed, spec, []
+    self.is_plain = tuple(shape) == tuple(parse_spec(spec).shape) and self.is_contiguous()
+    return self
+
+
+def _unpickle(
+    q: QuantizedTensor, dtype: torch.dtype, geometry: tuple[Any, ...], state: dict[str, Any]
+) -> PackedParameter:
+    self = _wrap(ops.as_tensor(q._storage), q._spec, dtype, geometry)
+    vars(self).update(state)
+    return self
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    arguments = func._schema.arguments
+    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+    return tree_leaves(
+        [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
+    )
+
+
+def _write(func: Any, target: Any = None, source: Any = None, *_: Any) -> Any:
+    """A copy from a weight that is packed alike is the only write that rounds nothing."""
+    if func is aten.record_stream.default:
+        return target.packed.record_stream(source)
+    if not (
+        func is aten.copy_.default
+        and isinstance(source, PackedParameter)
+        and packed_ops.is_whole(target)
+        and (source.spec, _geometry(source)) == (target.spec, _geometry(target))
+    ):
+        raise _refusal(func.overloadpacket.__name__)
+    target.packed.copy_(source.packed)
+    return target
+
+
+def _refusal(writer: str) -> ValueError:
+    return ValueError(f"a packed weight can't be changed in place, as by {writer}; {_INSTEAD}")

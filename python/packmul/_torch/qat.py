@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 from packmul._functions import fake_quantize, quantize
 from packmul._recipe import as_patterns, check_patterns, matches
 from packmul._torch.layers import Linear
-from packmul._torch.parameter import is_conv1d
+from packmul._torch.module import is_conv1d
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -103,8 +103,6 @@ def pack_fake_quantized(model: nn.Module) -> nn.Module:
         if not name:
             return packed[layer]
         model.set_submodule(name, packed[layer])
-        if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer):
-            packed[layer].register_forward_pre_hook(_rule_out_fusing)
     if not packed:
         raise ValueError("pack_fake_quantized: no linear layer has fake-quantized weights")
     if hasattr(model, "all_tied_weights_keys"):  # one of Transformers'
@@ -119,6 +117,8 @@ def _packed(layer: Any, quantizer: FakeQuantize) -> Linear:
     options: dict[str, Any] = quantizer.options | {"axis": -1}
     q = quantize(weight.T if is_conv1d(layer) else weight, **options)
     packed = Linear(q, layer.bias, precision="exact").train(layer.training)
+    if is_conv1d(layer):
+        packed._float_class = parametrize.type_before_parametrizations(layer)
     if hasattr(layer, "input_quantizer"):
         _quantize_input(packed, layer.input_quantizer)
     return packed
@@ -154,7 +154,3 @@ def _before_forward(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return (layer.input_quantizer(args[0]), *args[1:]), kwargs
     name = "input" if "input" in kwargs else "x"
     return args, kwargs | {name: layer.input_quantizer(kwargs[name])}
-
-
-def _rule_out_fusing(layer: nn.Module, args: tuple[Any, ...]) -> None:
-    """PyTorch's encoder layer reads its children's weights itself, unless one has a hook."""

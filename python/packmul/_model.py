@@ -1,0 +1,110 @@
+"""Packing the layers of a model that is already in memory."""
+
+import json
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from packmul._hf.slots import Slot, choose, describe_obstacles, find_slots, install, owner_of
+from packmul._recipe import (
+    DEFAULT_EMBEDDING_FORMAT,
+    DEFAULT_FORMAT,
+    Choice,
+    Recipe,
+    as_patterns,
+    check_precision,
+)
+from packmul._tensor import QuantizedTensor
+from packmul._torch.module import packed_parameters
+from packmul._torch.parameter import PackedParameter
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_model(
+    module: Model,
+    format: str = DEFAULT_FORMAT,
+    group_size: int | None = None,
+    method: str | None = None,
+    double_quant: bool = False,
+    *,
+    embedding_format: str | None = DEFAULT_EMBEDDING_FORMAT,
+    skip: Iterable[str] | None = None,
+    overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
+    precision: str | None = None,
+    dequantize: bool = False,
+) -> Model:
+    """Pack the linear layers, embeddings and experts of any torch module, in place.
+
+    The arguments are `PackmulConfig`'s. What is already packed stays as it is, and so do PEFT's
+    adapters. After an error the module is unchanged. One on the meta device is made ready for
+    `load_state_dict`.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"quantize_model takes a torch.nn.Module, not {type(module).__name__}")
+    check_precision(precision)
+    linear = Choice(format, group_size, method, double_quant)
+    embedding = Choice(embedding_format) if embedding_format else None
+    recipe = Recipe(linear, embedding, as_patterns(skip), dict(overrides or {}))
+
+    slots = find_slots(module)
+    choices, obstacles = choose(slots, recipe)
+    trained = set(_adapter_parameters(module))
+    results = {}
+    for name, choice in choices.items():
+        slot, weight = slots[name], module.get_parameter(name)
+        if name == slot.names[0] and type(weight) is nn.Parameter and weight not in trained:
+            results[slot] = _quantized(weight.detach(), slot, choice)
+    if not results and not packed_parameters(module):
+        raise ValueError(f"quantize_model: {type(module).__name__} has no weight to pack")
+
+    for slot, q in results.items():
+        if dequantize:
+            values = PackedParameter(q, dtype=slot.dtype, transposed=slot.transposed).dequantize()
+            module.get_parameter(slot.names[0]).data = values.contiguous()
+        else:
+            own = getattr(owner_of(module, slot.names[0])[0], "precision", None)
+            install(module, slot, q, precision or (own if own in ("exact", "fast") else None))
+    if not dequantize:
+        for model in _transformers_models(module):
+            from packmul._hf.quantizer import adopt
+
+            adopt(model, recipe.to_config() | {"precision": precision})
+        if obstacles:
+            warnings.warn(describe_obstacles(obstacles), stacklevel=2)
+    return module
+
+
+def _quantized(weight: torch.Tensor, slot: Slot, choice: Choice) -> QuantizedTensor:
+    values = weight.float() if weight.dtype == torch.float64 else weight
+    if values.is_meta:
+        return _placeholder(values.dtype, slot.shape, choice)
+    values = (values.mT if slot.transposed else values).cpu()
+    return choice.apply(slot.names[0], values).to(weight.device)
+
+
+def _placeholder(dtype: torch.dtype, shape: tuple[int, ...], choice: Choice) -> QuantizedTensor:
+    """It has no bytes, and loading replaces its spec."""
+    row = replace(choice, axis=-1).apply("", torch.zeros(1, shape[-1], dtype=dtype))
+    spec = json.loads(row._spec) | {"shape": shape, "axis": len(shape) - 1}
+    return QuantizedTensor(json.dumps(spec), torch.empty(0, dtype=torch.int8, device="meta"))
+
+
+def _adapter_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
+    for module in model.modules():
+        for name in getattr(type(module), "adapter_layer_names", ()):
+            if isinstance(adapters := getattr(module, name, None), nn.Module):
+                yield from adapters.parameters()
+
+
+def _transformers_models(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost ones that hold packed weights, since those are what gets saved."""
+    if "all_tied_weights_keys" not in vars(module):
+        for child in module.children():
+            yield from _transformers_models(child)
+    elif packed_parameters(module):
+        yield module

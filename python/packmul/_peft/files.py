@@ -1,0 +1,36 @@
+"""The base weights that PEFT saves beside an adapter on an embedding or head."""
+
+import functools
+from typing import Any
+
+import torch
+from peft.utils import save_and_load
+
+from packmul._torch.module import packed_parameters
+from packmul._torch.parameter import PackedParameter
+
+_name_to_save = save_and_load.get_embedding_layer_name
+_check_keys = save_and_load._find_mismatched_keys
+
+
+@functools.wraps(_name_to_save)
+def _name_unless_packed(model: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """A packed weight can't have been trained, and would keep the adapter off the float model."""
+    if layer is not None and packed_parameters(getattr(layer, "base_layer", layer)):
+        return None
+    return _name_to_save(model, layer, *args, **kwargs)
+
+
+@functools.wraps(_check_keys)
+def _make_room_for_floats(model: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Those from a float model may hold new tokens, so they replace the packed ones."""
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        given = tensors.get(name)
+        if isinstance(weight, PackedParameter) and torch.is_tensor(given):
+            if given.is_floating_point() and given.shape == weight.shape:
+                weight.data = given.to(weight.device, weight.dtype, copy=True)
+    return _check_keys(model, tensors, *args, **kwargs)
+
+
+save_and_load.get_embedding_layer_name = _name_unless_packed
+save_and_load._find_mismatched_keys = _make_room_for_floats
