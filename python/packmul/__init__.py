@@ -63,7 +63,9 @@ def __getattr__(name: str) -> Any:
     if name == "nn":
         return _extras.load("packmul.nn", needs="torch", purpose="packmul.nn")
     if name == "quantize_model":
-        return _extras.load("packmul._model", needs="torch", purpose=f"packmul.{name}").quantize_model
+        return _extras.load(
+            "packmul._model", needs="torch", purpose=f"packmul.{name}"
+        ).quantize_model
     if name in ("PackmulConfig", "from_pretrained"):
         module = _extras.load(
             "packmul._hf.loading", needs="transformers", purpose=f"packmul.{name}"

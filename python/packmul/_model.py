@@ -9,7 +9,15 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from packmul._hf.slots import Slot, choose, describe_obstacles, find_slots, install, owner_of
+from packmul._hf.slots import (
+    Slot,
+    choose,
+    describe_obstacles,
+    find_slots,
+    install,
+    owner_of,
+    reorient_adapters,
+)
 from packmul._recipe import (
     DEFAULT_EMBEDDING_FORMAT,
     DEFAULT_FORMAT,
@@ -70,6 +78,7 @@ def quantize_model(
             own = getattr(owner_of(module, slot.names[0])[0], "precision", None)
             install(module, slot, q, precision or (own if own in ("exact", "fast") else None))
     if not dequantize:
+        reorient_adapters(module)
         for model in _transformers_models(module):
             from packmul._hf.quantizer import adopt
 
@@ -89,7 +98,7 @@ def _quantized(weight: torch.Tensor, slot: Slot, choice: Choice) -> QuantizedTen
 
 def _placeholder(dtype: torch.dtype, shape: tuple[int, ...], choice: Choice) -> QuantizedTensor:
     """It has no bytes, and loading replaces its spec."""
-    row = replace(choice, axis=-1).apply("", torch.zeros(1, shape[-1], dtype=dtype))
+    row = replace(choice, axis=-1).apply("", torch.zeros(1, shape[-1], dtype=dtype, device="cpu"))
     spec = json.loads(row._spec) | {"shape": shape, "axis": len(shape) - 1}
     return QuantizedTensor(json.dumps(spec), torch.empty(0, dtype=torch.int8, device="meta"))
 

@@ -10,7 +10,7 @@ import torch
 import packmul
 from packmul import _core
 
-sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "python")]
+sys.path.insert(0, str(Path(__file__).parent))
 
 # Between them, these have every width of plane, kind of element and type of scale.
 SOME_FORMATS = ["affine4", "int7", "affine8", "nf4", "mxfp4", "nvfp4", "fp8_e4m3", "dynamic8"]

@@ -5,6 +5,7 @@ import peft
 import pytest
 import torch
 
+import packmul
 import tiny_models
 from support import CHECKPOINTS
 from tiny_models import IDS, logits, save_model
@@ -75,6 +76,16 @@ def test_a_lora_step_matches_the_cpu_s(request, device, source):
     assert all(gradient.any() for gradient in gradients[0])
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
     assert_same_logits(model.eval().merge_and_unload(), expected.eval(), device)
+
+
+@pytest.mark.filterwarnings("ignore:packmul decodes")
+def test_a_weight_is_read_directly_on_the_device(device):
+    layer = packmul.quantize_model(torch.nn.Linear(64, 32).to(device))
+    weight, x = layer.weight, torch.randn(3, 64)
+    values = weight.cpu().dequantize()
+    assert weight.device == weight.T.device == device
+    torch.testing.assert_close((x.to(device) @ weight.T).cpu(), x @ values.T)
+    assert torch.equal(weight[3:5].clone().cpu(), values[3:5])
 
 
 def test_a_model_split_between_the_device_and_the_cpu(device, llama):

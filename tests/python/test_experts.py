@@ -8,7 +8,15 @@ import transformers
 
 import packmul
 from support import CHECKPOINTS, assert_same_tensors
-from tiny_models import IDS, assert_expected_logits, float_matrices, load_exact, logits, save_model, tensors_of
+from tiny_models import (
+    IDS,
+    assert_expected_logits,
+    float_matrices,
+    load_exact,
+    logits,
+    save_model,
+    tensors_of,
+)
 
 QWEN, GPT_OSS = CHECKPOINTS / "qwen3moe-float", CHECKPOINTS / "gptoss-mxfp4"
 pytestmark = pytest.mark.filterwarnings("error:packmul")

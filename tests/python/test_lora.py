@@ -102,13 +102,6 @@ def test_a_requantizing_merge_reports_what_it_lost(setup, size, survives):
     assert all(share < 0.2 if survives else share > 0.8 for share in lost.values())
 
 
-@pytest.mark.parametrize("option", [{"use_dora": True}, {"init_lora_weights": "pissa"}], ids=str)
-def test_what_would_read_the_weight_is_refused(option):
-    config = peft.LoraConfig(target_modules=["q_proj"], **option)
-    with pytest.raises(ValueError, match=r"DoRA|needs float weights"):
-        peft.get_peft_model(load_exact(CHECKPOINTS / "llama-bnb-fp4"), config)
-
-
 def test_trainer_with_checkpointing_in_bfloat16(tmp_path):
     source = save_model("mixtral", tmp_path / "float", torch.bfloat16)
     base = packmul.from_pretrained(source, "nf4")
@@ -133,7 +126,13 @@ def test_trainer_with_checkpointing_in_bfloat16(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "whole", [{"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [3, 4]}], ids=str
+    "whole",
+    [
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["mlp"]},
+        {"trainable_token_indices": [3, 4]},
+    ],
+    ids=str,
 )
 def test_what_is_trained_whole_is_unpacked(whole):
     base = load_exact(CHECKPOINTS / "llama-mlx-4bit")
@@ -143,3 +142,30 @@ def test_what_is_trained_whole_is_unpacked(whole):
     ids = IDS % 5
     model(ids, labels=ids).loss.backward()
     assert all(p.grad.any() for name, p in trainable(model).items() if "lora_A" not in name)
+    assert any("lora" not in name for name in trainable(model))
+
+
+@pytest.mark.filterwarnings("ignore:.*(save_embedding_layers|tie_word_embeddings|is now float)")
+@pytest.mark.parametrize("kind", ["llama", "tied"])
+@pytest.mark.parametrize("trained_packed", [False, True])
+def test_an_adapter_on_the_head_moves_between_float_and_packed(kind, trained_packed, tmp_path):
+    folder = save_model(kind, tmp_path / "float")
+    config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(load_exact(folder, dequantize=not trained_packed), config).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    for dequantize in (False, True):
+        bases = [load_exact(folder, dequantize=dequantize) for _ in range(2)]
+        again = peft.PeftModel.from_pretrained(bases[0], tmp_path / "adapter")
+        assert_close(logits(again), logits(model))
+        bases[1].load_adapter(tmp_path / "adapter")
+        assert_close(logits(bases[1]), logits(model))
+
+
+def test_preparing_for_training_does_what_it_does_for_bitsandbytes(tmp_path):
+    model = packmul.from_pretrained(save_model("llama", tmp_path, torch.bfloat16), "nf4")
+    before = packed_bytes(model)
+    model = peft.prepare_model_for_kbit_training(model)
+    assert model.is_gradient_checkpointing
+    assert {(p.dtype, p.requires_grad) for p in model.parameters()} == {(torch.float32, False)}
+    assert packed_bytes(model) == before
+    assert not hasattr(model, "is_loaded_in_4bit")

@@ -107,7 +107,9 @@ def from_pretrained(
     if source is not name_or_folder:
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     may_be_new = new_head or kwargs.get("ignore_mismatched_sizes")
-    missing = sorted(key for key in info["missing_keys"] if not (may_be_new and _is_head(model, key)))
+    missing = sorted(
+        key for key in info["missing_keys"] if not (may_be_new and _is_head(model, key))
+    )
     if stored is not None and missing:
         raise ValueError(f"{name_or_folder} lacks {len(missing)} weights, such as {missing[0]}")
     return (model, info) if wants_info else model

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container
 from typing import Any
 
-
 HIDDEN = "_packmul_reads_this"
 
 

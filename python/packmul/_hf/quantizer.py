@@ -15,6 +15,7 @@ from transformers.quantizers.base import HfQuantizer
 from packmul._hf.config import PackmulConfig
 from packmul._hf.placement import DeviceMap, check_device_map, place
 from packmul._hf.saving import portable_state_dict
+from packmul._hf.slots import reorient_adapters
 from packmul._hf.weights import WeightLoader
 from packmul._torch.module import unpack
 
@@ -34,7 +35,9 @@ class PackmulQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         files, config = kwargs.get("checkpoint_files"), self.quantization_config
-        self._loader = WeightLoader(model, config, self.pre_quantized, files, torch.get_default_dtype())
+        self._loader = WeightLoader(
+            model, config, self.pre_quantized, files, torch.get_default_dtype()
+        )
         return model
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
@@ -62,6 +65,7 @@ class PackmulQuantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         unpack(model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype))
+        reorient_adapters(model)
         vars(model.config).pop("_is_quantized", None)
         return model
 

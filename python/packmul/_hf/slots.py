@@ -51,14 +51,12 @@ class Slot:
         return replace(self, names=tuple(names))
 
 
-def find_slots(model: nn.Module) -> dict[str, Slot]:
-    """A slot for every parameter name. Ties count even if the model has not yet made them."""
+def find_slots(model: nn.Module, ties: Mapping[str, str] | None = None) -> dict[str, Slot]:
+    """A slot for every parameter name. `ties` are those that the model has yet to make."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    tied: Mapping[str, str] = getattr(model, "all_tied_weights_keys", None) or {}
     groups = defaultdict(list)
     for name, parameter in parameters.items():
-        source = parameters.get(tied.get(name, name), parameter) if parameter.is_meta else parameter
-        groups[id(source)].append(name)
+        groups[id(parameters.get((ties or {}).get(name, name), parameter))].append(name)
     heads = [m.get_output_embeddings() for m in model.modules() if _has_head(m)]  # type: ignore[operator]
 
     slots: dict[str, Slot] = {}
@@ -131,14 +129,13 @@ def choose(slots: Mapping[str, Slot], recipe: Recipe) -> tuple[dict[str, Choice]
     recipe.check_patterns([label for slot in slots.values() for label in slot.labels])
     choices, obstacles = {}, {}
     for name, slot in slots.items():
-        is_matrix = len(slot.shape) == 2 or (len(slot.shape) == 3 and name.endswith("proj"))
+        is_matrix = name.endswith("proj") or (name.endswith("weight") and len(slot.shape) == 2)
         if slot.role is not None:
             choice = recipe.choose(slot.labels, slot.role, slot.shape[-1])
             if isinstance(choice, Choice):
                 choices[name] = choice
-        elif is_matrix and name.endswith(("weight", "proj")):
-            if not (recipe.skips(slot.modules) or is_router(slot.modules)):
-                obstacles[slot.names[0]] = slot.obstacle
+        elif is_matrix and not (recipe.skips(slot.modules) or is_router(slot.modules)):
+            obstacles[slot.names[0]] = slot.obstacle
     return choices, obstacles
 
 
@@ -178,8 +175,19 @@ def install(
             module.precision = precision
 
 
+def reorient_adapters(model: nn.Module) -> None:
+    """A Conv1D is a Linear while it is packed, and PEFT notes which when it adds an adapter."""
+    for layer in model.modules():
+        base: Any = getattr(layer, "base_layer", None)
+        if base is not None and (is_conv1d(base) or isinstance(base, Linear)):
+            for part in layer.modules():
+                if "fan_in_fan_out" in vars(part):
+                    vars(part)["fan_in_fan_out"] = is_conv1d(base)
+
+
 def _adapt(module: Any, slot: Slot, share: ExpertShare | None) -> None:
-    theirs = module._float_class = type(module)
+    theirs: Any = type(module)
+    module._float_class = theirs
     if is_conv1d(module):
         module.__class__ = Linear
         module.out_features, module.in_features = slot.shape

@@ -55,7 +55,10 @@ class WeightLoader:
         dtype: torch.dtype,
     ) -> None:
         self._model, self._config, self._pre_quantized = model, config, pre_quantized
-        self._slots = _with_planned_types(find_slots(model), model._get_dtype_plan(dtype))
+        self._ties = dict(model.all_tied_weights_keys)
+        self._slots = _with_planned_types(
+            find_slots(model, self._ties), model._get_dtype_plan(dtype)
+        )
         self._shares = self._share_experts(_expert_group.get())
         self.choices: dict[str, Choice] = {}
         self._unpackable: dict[str, str] = {}
@@ -64,7 +67,6 @@ class WeightLoader:
         self._quantized: dict[str, QuantizedTensor] = {}
         self._error: Exception | None = None
 
-        self._ties = dict(model.all_tied_weights_keys)
         self._ignored = model._keys_to_ignore_on_load_unexpected
         self._hidden: dict[str, Weight] = {}
         self._files: dict[str, Path] = {}
@@ -125,7 +127,8 @@ class WeightLoader:
         stacks = {
             name: slot
             for name, slot in self._slots.items()
-            if slot.role is Role.EXPERTS and follows_experts_interface(owner_of(self._model, name)[0])
+            if slot.role is Role.EXPERTS
+            and follows_experts_interface(owner_of(self._model, name)[0])
         }
         if not stacks or self._config.dequantize:
             raise ValueError("expert_parallel needs a model with experts, and not dequantize=True")
@@ -187,7 +190,10 @@ class WeightLoader:
     def _drop_misfits(self) -> None:
         """Under `ignore_mismatched_sizes`, Transformers then makes them anew, as missing ones."""
         for name, weight in list(self._hidden.items()):
-            if weight.packed and (weight.sliced_shape() or weight.load().shape) != self._slots[name].shape:
+            if (
+                weight.packed
+                and (weight.sliced_shape() or weight.load().shape) != self._slots[name].shape
+            ):
                 del self._hidden[name]
 
     def _is_ours(self, name: str) -> bool:
@@ -234,7 +240,9 @@ class WeightLoader:
             self._refuse_shape(slot, tuple(weight.shape), expected)
 
         if isinstance(weight, QuantizedTensor) and (slot.role is None or self._config.dequantize):
-            weight = PackedParameter(weight, dtype=slot.dtype, transposed=slot.transposed).dequantize()
+            weight = PackedParameter(
+                weight, dtype=slot.dtype, transposed=slot.transposed
+            ).dequantize()
             # A router that another tool has packed runs on the values that tool would see.
             if slot.role is None and not is_router(slot.modules):
                 self._unpackable[slot.names[0]] = slot.obstacle
@@ -245,7 +253,12 @@ def _with_planned_types(slots: dict[str, Slot], plan: dict[str, torch.dtype]) ->
     """A model may keep some modules in float32, as T5 does those whose outputs overflow float16."""
 
     def planned(slot: Slot) -> Slot:
-        found = (plan[key] for key in plan for name in slot.names if re.search(key.replace("*", ".*"), name))
+        found = (
+            plan[key]
+            for key in plan
+            for name in slot.names
+            if re.search(key.replace("*", ".*"), name)
+        )
         return replace(slot, dtype=next(found, slot.dtype))
 
     return {name: planned(slot) for name, slot in slots.items()}

@@ -10,7 +10,8 @@ from peft.tuners.lora.model import LoraModel
 from torch import Tensor
 
 from packmul._grouped import gmm
-from packmul._torch.experts import Experts
+from packmul._torch.experts import Adapter, Experts
+from packmul._torch.layers import Linear
 
 
 class ParamWrapper(lora.ParamWrapper):
@@ -27,7 +28,9 @@ class ParamWrapper(lora.ParamWrapper):
             with super()._activate_lora(active_adapters):
                 yield
             return
-        own = [functools.partial(self._low_rank, n) for n in active_adapters if n in self.lora_A]
+        own: list[Adapter] = [
+            functools.partial(self._low_rank, n) for n in active_adapters if n in self.lora_A
+        ]
         others = experts.adapters
         experts.adapters = {**others, self.parameter_name: own}
         try:
@@ -52,6 +55,8 @@ def _create_for_experts(
 ) -> Any:
     """PEFT takes custom layers from a config, but a saved adapter's config does not keep them."""
     base = target.get_base_layer() if hasattr(target, "base_layer") else target
+    if kwargs.get("parameter_name") and isinstance(base, Linear) and base._was_conv1d():
+        raise ValueError("name a packed Conv1D in target_modules, not in target_parameters")
     if not isinstance(base, Experts):
         return _create(self, config, name, target, *args, **kwargs)
     if not kwargs.get("parameter_name"):

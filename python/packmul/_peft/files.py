@@ -25,10 +25,10 @@ def _name_unless_packed(model: Any, layer: Any, *args: Any, **kwargs: Any) -> An
 def _make_room_for_floats(model: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     """Those from a float model may hold new tokens, so they replace the packed ones."""
     for name, weight in list(model.named_parameters(remove_duplicate=False)):
-        given = tensors.get(name)
-        if isinstance(weight, PackedParameter) and torch.is_tensor(given):
-            if given.is_floating_point() and given.shape == weight.shape:
-                weight.data = given.to(weight.device, weight.dtype, copy=True)
+        given: Any = tensors.get(name)
+        fits = torch.is_tensor(given) and given.is_floating_point() and given.shape == weight.shape
+        if fits and isinstance(weight, PackedParameter):
+            weight.data = given.to(weight.device, weight.dtype, copy=True)
     return _check_keys(model, tensors, *args, **kwargs)
 
 

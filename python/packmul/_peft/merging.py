@@ -44,7 +44,9 @@ def _repack(layer: Any) -> None:
     for module, name in _places(layer):
         if (weight := vars(module).get(_SET_ASIDE, {}).pop(name, None)) is not None:
             like: Any = module._parameters[name]  # the model may have moved meanwhile
-            weight.convert(lambda t, like=like: t.to(like if t.is_floating_point() else like.device))
+            weight.convert(
+                lambda t, like=like: t.to(like if t.is_floating_point() else like.device)
+            )
             setattr(module, name, weight)
 
 
@@ -67,9 +69,9 @@ def _then_ordinary(unload: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
         model = unload(self, *args, **kwargs)
         for module in model.modules():
-            if vars(module).pop(_SET_ASIDE, None) and not module._packed_parameters():
-                if getattr(module, "share", None) is None:
-                    module._unpack({})
+            all_merged = vars(module).pop(_SET_ASIDE, None) and not module._packed_parameters()
+            if all_merged and getattr(module, "share", None) is None:
+                module._unpack({})
         return model
 
     return wrapped

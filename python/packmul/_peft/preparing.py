@@ -6,24 +6,45 @@ from typing import Any
 
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import other
-from torch import nn
+from peft.utils.quantization_utils import QuantizationBackend
+from torch import Tensor, nn
 
 from packmul._torch.module import packed_parameters, unpacked_copy
-from packmul._torch.parameter import staying_packed
+from packmul._torch.parameter import PackedParameter, staying_packed
 
 _inject = BaseTuner.inject_adapter
 _wrap = other.AuxiliaryTrainingWrapper.__init__
 _prepare = other.prepare_model_for_kbit_training
 
 
+class _Backend(QuantizationBackend):
+    """For the methods that ask one for floats. PaCA writes into those at every step."""
+
+    layer_type, supports_merge, backend_name = "linear", True, "packmul"
+
+    def get_base_weight(self, base_layer: Any) -> Tensor:
+        weight: Tensor = base_layer.weight.data
+        return weight.dequantize() if isinstance(weight, PackedParameter) else weight
+
+    def set_base_weight(self, peft_layer: Any, weight_data: Tensor) -> None:
+        peft_layer.get_base_layer().weight.data = weight_data
+
+
 @functools.wraps(_inject)
-def _inject_without_rewriting(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+def _inject_without_rewriting(
+    self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any
+) -> Any:
     """PiSSA and its like would leave every layer in float."""
     config = self.peft_config[adapter_name]
     start = getattr(config, "init_lora_weights", None)
     who = f"init_lora_weights={start!r}" if isinstance(start, str) else type(config).__name__
     with staying_packed(who):
-        return _inject(self, model, adapter_name, *args, **kwargs)
+        result = _inject(self, model, adapter_name, *args, **kwargs)
+    for layer in model.modules():
+        found_none = vars(layer).get("quantization_backend", "never looked") is None
+        if found_none and packed_parameters(layer.get_base_layer()):
+            layer.quantization_backend = _Backend()
+    return result
 
 
 @functools.wraps(_wrap)
@@ -51,5 +72,5 @@ other.AuxiliaryTrainingWrapper.__init__ = _wrap_floats
 # A program may have imported it by name before it imported packmul.
 for _module in list(sys.modules.values()):
     _names = getattr(_module, "__dict__", {})
-    if _names.get(_prepare.__name__) is _prepare:
-        _names[_prepare.__name__] = _prepare_as_for_bitsandbytes
+    if _names.get("prepare_model_for_kbit_training") is _prepare:
+        _names["prepare_model_for_kbit_training"] = _prepare_as_for_bitsandbytes

@@ -50,7 +50,7 @@ class Linear(_PackedLayer, nn.Linear):
         precision: "exact" or "fast". By default, exact in training mode and fast in eval mode.
     """
 
-    _float_class = nn.Linear
+    _float_class: Any = nn.Linear
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class Linear(_PackedLayer, nn.Linear):
         if self._is_turned():
             destination[f"{prefix}weight"] = destination[f"{prefix}weight"].T.contiguous()
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         key = f"{prefix}weight"
         if self._is_turned() and key in state_dict:
             state_dict = state_dict | {key: state_dict[key].t()}

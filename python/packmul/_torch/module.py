@@ -41,13 +41,17 @@ class PackedModule(nn.Module):
     """A module whose state dict holds its packed parameters in the portable layout."""
 
     # The class that it has in float, and for a class made by `mixed`, its arguments.
-    _float_class: type[nn.Module]
+    _float_class: Any
     _recipe: ClassVar[tuple[type, ...]]
+
+    _parameters: dict[str, Any]
 
     precision: str | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, check_precision(value) if name == "precision" else value)
+        if name == "precision":
+            check_precision(value)
+        super().__setattr__(name, value)
         if name in ("precision", "training") or isinstance(value, PackedParameter):
             self._share_precision()
 
@@ -75,7 +79,7 @@ class PackedModule(nn.Module):
             if parameter not in decoded:
                 decoded[parameter] = parameter.to_float()
             self._parameters[name] = decoded[parameter]
-        self.__class__ = self._float_class  # type: ignore[assignment]
+        self.__class__ = self._float_class
         for name in ("_float_class", "precision"):
             vars(self).pop(name, None)
 
@@ -92,7 +96,7 @@ class PackedModule(nn.Module):
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         with self._hiding_packed() as packed:
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for parameter in packed.values():
             parameter.convert(fn)
         return self
@@ -130,7 +134,9 @@ class PackedModule(nn.Module):
                     shape = parameter.quantized().shape
                     parameter.assign(from_tensors("packmul", tensors, shape=shape))
                 except (ValueError, TypeError) as error:
-                    error_msgs.append(f"{key} must be a packed weight that fits the module: {error}")
+                    error_msgs.append(
+                        f"{key} must be a packed weight that fits the module: {error}"
+                    )
             super()._load_from_state_dict(
                 rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
             )
@@ -139,10 +145,10 @@ class PackedModule(nn.Module):
         recipe = vars(type(self)).get("_recipe")
         if recipe is None:
             return super().__reduce_ex__(protocol)
-        return _blank, recipe, self.__getstate__()
+        return _blank, recipe, self.__getstate__()  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "_replaced" in state:
             self._upgrade()
         self._share_precision()
@@ -158,7 +164,7 @@ class PackedModule(nn.Module):
         state["_buffers"] = {name: state.pop(name, b) for name, b in original._buffers.items()}
         self.__dict__, self._float_class = state, type(original)
         if not is_conv1d(original):
-            self.__class__ = mixed(type(self), type(original))
+            self.__class__ = type(_blank(type(self), type(original)))
         turned = getattr(original, "is_transposed", False)
         for weight in self._packed_parameters().values():
             weight.data = PackedParameter(weight.quantized(), dtype=like.dtype, transposed=turned)
@@ -177,7 +183,7 @@ def mixed(ours: type[PackedModule], theirs: type[nn.Module]) -> type[Any]:
     return type(theirs.__name__, (theirs, ours) if extended else (ours, theirs), members)
 
 
-def _blank(ours: type[PackedModule], theirs: type[nn.Module]) -> Any:
+def _blank(ours: Any, theirs: Any) -> Any:
     return object.__new__(mixed(ours, theirs))
 
 
@@ -212,11 +218,13 @@ def packed_parameters(model: nn.Module) -> list[PackedParameter]:
 @contextlib.contextmanager
 def showing_bytes(model: nn.Module) -> Iterator[None]:
     """Within this each packed weight is its bytes, for code that works out sizes from shapes."""
-    raw = {each: nn.Parameter(each.packed, False) for each in packed_parameters(model)}
+    raw: dict[Any, Any] = {
+        each: nn.Parameter(each.packed, False) for each in packed_parameters(model)
+    }
     held = [(m._parameters, dict(m._parameters)) for m in model.modules()]
     try:
         for parameters, before in held:
-            parameters.update({name: raw.get(each, each) for name, each in before.items()})  # type: ignore[arg-type]
+            parameters.update({name: raw.get(each, each) for name, each in before.items()})
         yield
     finally:
         for parameters, before in held:

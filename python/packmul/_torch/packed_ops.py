@@ -24,7 +24,7 @@ class _Matrices(NamedTuple):
 
     transposed: bool
     first: int
-    count: int  # 1 also for a batch that repeats one matrix
+    length: int  # 1 also for a batch that repeats one matrix
 
 
 def run(func: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -46,14 +46,18 @@ def is_whole(weight: Any) -> bool:
     if weight.is_plain:
         return True
     found = _matrices(weight) if weight.ndim == len(shape) else None
-    return found is not None and found.count == math.prod(shape[:-2]) == math.prod(weight.shape[:-2])
+    return found is not None and found.length == math.prod(shape[:-2]) == math.prod(
+        weight.shape[:-2]
+    )
 
 
 def decode(weight: Any) -> Tensor:
     """A view's values. Of a matrix, only the rows that it reaches into are decoded."""
     shape, dtype = parse_spec(weight.spec).shape, _FLOATS.get(weight.dtype, "float32")
     first = weight.storage_offset()
-    last = first + sum((n - 1) * step for n, step in zip(weight.shape, weight.stride(), strict=True))
+    last = first + sum(
+        (n - 1) * step for n, step in zip(weight.shape, weight.stride(), strict=True)
+    )
     if len(shape) == 2 and weight.numel() and last // shape[1] - first // shape[1] < shape[0] - 1:
         rows = torch.arange(first // shape[1], last // shape[1] + 1, device=weight.device)
         values, first = ops.embedding(rows, weight.packed, weight.spec, dtype), first % shape[1]
@@ -103,8 +107,8 @@ def _times(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
     out: Tensor
     if len(shape) == 3:
         rows = x.flatten(0, -2)
-        before, after = found.first, shape[0] - found.first - found.count
-        sizes = [0] * before + [len(rows) // found.count] * found.count + [0] * after
+        before, after = found.first, shape[0] - found.first - found.length
+        sizes = [0] * before + [len(rows) // found.length] * found.length + [0] * after
         out = gmm(rows, weight.quantized(), sizes, found.transposed, precision=precision)
         out = out.unflatten(0, x.shape[:-1])
     elif found.transposed:

@@ -54,6 +54,7 @@ class PackedParameter(Tensor):
     spec: str
     is_plain: bool  # whether it is the whole quantized tensor, in that one's own order
     precision: str = "exact"  # for products that don't go through a packed layer's `forward`
+    _is_param: bool  # which is what makes it an instance of torch.nn.Parameter
     _warned: list[bool]  # shared with its views and copies
     _is_hf_initialized = True  # so that Transformers never fills it with random numbers
 
@@ -74,7 +75,7 @@ class PackedParameter(Tensor):
             like = like.mT if transposed else like
             dtype = dtype or getattr(torch, parse_spec(q._spec).dtype)
             self = _wrap(ops.as_tensor(q._storage), q._spec, dtype, _geometry(like))
-        self._is_param = True  # type: ignore[attr-defined]
+        self._is_param = True
         return self.requires_grad_(requires_grad)
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -140,9 +141,7 @@ class PackedParameter(Tensor):
         self.__dict__ = state
 
     def _become_float(self, values: Tensor) -> None:
-        if who := _must_stay.get():
-            raise ValueError(f"{who} rewrites the base weights, but these are packed")
-        if not isinstance(self, torch.nn.Parameter):
+        if _must_stay.get() or not isinstance(self, torch.nn.Parameter):
             raise _refusal("assigning to `data`")
         self._swap(torch.nn.Parameter(values.detach(), requires_grad=False))
         warnings.warn("a packed weight has been given new values, and is now float", stacklevel=3)
@@ -195,14 +194,16 @@ class PackedParameter(Tensor):
 
     def data_ptr(self) -> int:
         """Equal for tied weights. A foreign kernel that reads floats there faults at once."""
-        return 0 if self.is_meta else self.packed.data_ptr() + _UNMAPPED + int(self.storage_offset())
+        return (
+            0 if self.is_meta else self.packed.data_ptr() + _UNMAPPED + int(self.storage_offset())
+        )
 
     def share_memory_(self) -> PackedParameter:
         self.packed.share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return self.packed.is_shared()
+        return bool(self.packed.is_shared())
 
     def numpy(self, *, force: bool = False) -> Any:
         values = self._read("numpy").numpy(force=force)
@@ -225,7 +226,7 @@ class PackedParameter(Tensor):
         state = {"precision": self.precision, "_is_param": is_parameter}
         return _unpickle, (self.quantized(), self.dtype, _geometry(self), state)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override, unused-ignore]
         q = self.quantized()
         return (
             f"PackedParameter({q.format}, shape={tuple(self.shape)}, dtype={self.dtype}, "
@@ -259,7 +260,9 @@ class PackedParameter(Tensor):
         kwargs = kwargs or {}
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             return func._op_dk(_COMPOSITE, *args, **kwargs)  # they get here in inference mode
-        if func._schema.is_mutable and any(isinstance(t, cls) for t in _written(func, args, kwargs)):
+        if func._schema.is_mutable and any(
+            isinstance(t, cls) for t in _written(func, args, kwargs)
+        ):
             return _write(func, *args)
         first = args[0] if args else None
         if isinstance(first, cls):
@@ -350,4 +353,6 @@ def _write(func: Any, target: Any = None, source: Any = None, *_: Any) -> Any:
 
 
 def _refusal(writer: str) -> ValueError:
+    if who := _must_stay.get():
+        return ValueError(f"{who} rewrites the base weights, but these are packed")
     return ValueError(f"a packed weight can't be changed in place, as by {writer}; {_INSTEAD}")

@@ -14,15 +14,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from emulator import build, shaders
+from packmul._torch.parameter import PackedParameter
 
 CPU = torch.device("cpu")
 _FACTORIES = "empty zeros ones full arange tensor as_tensor rand randn randint eye"
 _LIKES = "empty_like zeros_like ones_like full_like"
 _MAY_MIX = (torch.ops.aten.copy_, torch.ops.aten.index, torch.ops.aten.index_put_)
 _real_to = torch.Tensor.to
+_real_wrapper = torch.Tensor._make_wrapper_subclass
 
 
 def device_of(tensor):
+    if isinstance(tensor, PackedParameter):
+        return device_of(tensor.packed)
     real = torch._C.TensorBase.device.__get__(tensor)
     return real if real != CPU else getattr(tensor.untyped_storage(), "pretend", CPU)
 
@@ -85,7 +89,15 @@ def _to(tensor, *args, copy=False, **kwargs):
     if device == torch.device("meta"):
         return _real_to(tensor, *args, **kwargs)
     moved = _real_to(tensor, dtype=dtype, memory_format=layout or torch.preserve_format, copy=copy)
-    return moved if device in (None, device_of(tensor)) else _Move.apply(moved, device)
+    if device in (None, device_of(tensor)):
+        return moved
+    if isinstance(moved, PackedParameter):
+        return moved._over(_to(moved.packed, device))
+    return _Move.apply(moved, device)
+
+
+def _wrapper(kind, *args, device, **kwargs):
+    return _real_wrapper(kind, *args, device=device if device.type == "meta" else CPU, **kwargs)
 
 
 def _factory(make):
@@ -178,6 +190,7 @@ def pretending(kind):
             "to": _to,
             "cpu": lambda tensor: _to(tensor, CPU),
             "numpy": _numpy,
+            "_make_wrapper_subclass": staticmethod(_wrapper),
         }
         for name in ("new_empty", "new_zeros", "new_ones", "new_full"):
             members[name] = _factory(getattr(torch.Tensor, name))
