@@ -28,7 +28,7 @@ test: test-cpu
 
 test-cpu: $(BUILD)/packmul-tests $(VENV)/has-test
 	ctest --test-dir $(BUILD) --output-on-failure
-	pytest -q
+	pytest -q --numprocesses 2
 
 # The GPU kernels and their launch code, on the CPU emulator.
 test-cuda-source test-metal-source: test-%-source: $(BUILD)/packmul-tests $(VENV)/has-test

@@ -7,16 +7,29 @@ else()
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(packmul_tests ${sources})
-packmul_internal(packmul_tests)
-target_link_libraries(packmul_tests PRIVATE packmul GTest::gtest_main Threads::Threads)
+add_library(test_cases OBJECT ${sources})
+packmul_internal(test_cases)
+target_link_libraries(test_cases PUBLIC packmul GTest::gtest_main Threads::Threads)
+add_executable(packmul_tests)
+target_link_libraries(packmul_tests PRIVATE test_cases)
 add_test(NAME packmul_tests COMMAND packmul_tests --gtest_brief=1)
 
-if(NOT PACKMUL_GTEST_SOURCE AND NOT PACKMUL_EMULATE_AVX512)  # so not emulated or sanitized
+if(NOT PACKMUL_GTEST_SOURCE)  # so not cross-compiled or sanitized
   add_executable(allocations allocations.cpp)
   packmul_internal(allocations)
   target_link_libraries(allocations PRIVATE packmul GTest::gtest_main)
   add_test(NAME allocations COMMAND allocations --gtest_brief=1)
+
+  # The same tests on the AVX-512 kernels alone, through SIMDe. These files are linked in place of
+  # the library's own, and nothing else is built twice.
+  file(GLOB emulated ${PROJECT_SOURCE_DIR}/src/cpu/isa/avx512*.cpp)
+  add_executable(emulated_tests EXCLUDE_FROM_ALL ${emulated} ${PROJECT_SOURCE_DIR}/src/cpu/dispatch.cpp)
+  packmul_internal(emulated_tests)
+  target_compile_definitions(emulated_tests PRIVATE PACKMUL_EMULATE_AVX512)
+  target_compile_options(emulated_tests PRIVATE -O1 -Wno-psabi -Wno-error)
+  target_include_directories(emulated_tests PRIVATE .)
+  target_link_libraries(emulated_tests PRIVATE test_cases)
+  set_target_properties(emulated_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endif()
 
 if(PACKMUL_FUZZER)
