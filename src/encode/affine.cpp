@@ -22,9 +22,13 @@ float step(const Format& format, const Group& group) {
 // The end that is larger in magnitude becomes code 0, and the step is adjusted to put 0.0 on the
 // grid. This is MLX's CPU rule; its GPU encoders break ties differently.
 Scaling encode_affine_mlx(const Encoding& encoding, const Group& group, uint8_t* codes) {
+  const float size = std::max(step(encoding.format(), group), 1e-7F);
+  // Of two entries, none can be spared for 0.0, unless the whole range is too much for a scale.
+  if (encoding.format().bits == 1 && !std::isinf(encoding.narrow(size))) {
+    return round_onto({size, group.low}, encoding.format(), group, codes);
+  }
   const bool from_low = std::abs(group.low) > std::abs(group.high);
   const float edge = from_low ? group.low : group.high;
-  const float size = std::max(step(encoding.format(), group), 1e-7F);
   const float scale = from_low ? size : -size;
   const float steps = std::rint(edge / scale);
   // The count of steps overflows for a constant group above 1e31, which is then its offset alone.

@@ -5,11 +5,11 @@
 namespace packmul::detail {
 namespace {
 
-constexpr std::string_view kMlxFormats = "affine2 to affine6, affine8, mxfp4, mxfp8_e4m3 and nvfp4";
+constexpr std::string_view kMlxFormats = "affine1 to affine6, affine8, mxfp4, mxfp8_e4m3 and nvfp4";
 constexpr std::string_view kMetalFormats = "affine2, affine4 and affine8";
 
 bool in_mlx(const Format& format) {
-  if (format.has_offset()) return format.bits != 1 && format.bits != 7;
+  if (format.has_offset()) return format.bits != 7;
   return format.name == "mxfp4" || format.name == "mxfp8_e4m3" || format.name == "nvfp4";
 }
 

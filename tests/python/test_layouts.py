@@ -131,3 +131,15 @@ def test_arguments_must_agree_with_what_is_recorded():
     for wrong in ({"format": "fp4"}, {"group_size": 32}, {"shape": (64, 4)}):
         with pytest.raises(ValueError, match="but the tensors record"):
             packmul.from_tensors("bitsandbytes", tensors, **wrong)
+
+
+def test_mlx_at_one_bit_has_the_minimum_as_0_and_the_first_code_lowest():
+    w = np.full((1, 128), -0.25, np.float16)
+    w[0, [0, 3, 33, 127]] = 0.25
+    tensors = {
+        "weight": np.uint32([[0b1001, 0b10, 0, 1 << 31]]),
+        "scales": np.float16([[0.5]]),
+        "biases": np.float16([[-0.25]]),
+    }
+    assert_same_tensors(packmul.quantize(w, "affine1", 128).to_tensors("mlx"), tensors)
+    assert_same_bits(packmul.dequantize(packmul.from_tensors("mlx", tensors, "affine1", 128)), w)

@@ -227,3 +227,12 @@ def test_bad_values(arguments, message):
 def test_bad_types(dtype):
     with pytest.raises(TypeError, match=dtype):
         packmul.quantize(np.zeros((4, 64), dtype), "nf4")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("method", [None, "search"])
+def test_one_bit_holds_any_two_values(method, dtype):
+    pairs = np.float32([[-0.5, 0.5], [-3, 1], [1, 1.5], [-2, -1], [0, 4]])
+    w = np.where(gaussian(5, 128) > 0, pairs[:, :1], pairs[:, 1:]).astype(dtype)
+    assert_same_bits(packmul.dequantize(packmul.quantize(w, "affine1", method=method)), w)
+    assert_same_bits(packmul.fake_quantize(w, "affine1", method=method), w)
