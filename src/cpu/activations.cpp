@@ -170,7 +170,7 @@ Activations Activations::transposed(const Kernels& kernels, const Matrix& x) {
   return result;
 }
 
-Activations Activations::from_codes(const Parts& x, int span) {
+Activations Activations::from_codes(const Parts& x, int span, bool scaled) {
   const int64_t columns = x.spec.shape[1];
   Activations result;
   result.reshape(x.spec.shape[0], columns, span);
@@ -187,7 +187,7 @@ Activations Activations::from_codes(const Parts& x, int span) {
         for (int64_t i = 0; i < real; ++i)
           sum += values[i] = static_cast<int8_t>((codes[i] ^ sign) - sign);
         std::fill(values + real, values + span, 0);
-        const float scale = x.scales.data<float>()[row];
+        const float scale = scaled ? x.scales.data<float>()[row] : 1;
         store(to, 0, SpanHeader{scale, scale * static_cast<float>(sum)});
       }
     }

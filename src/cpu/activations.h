@@ -43,8 +43,8 @@ class Activations {
   static Activations floats(const Kernels& kernels, const Matrix& x) { return of(kernels, x, 0); }
   /// The columns of `x` as rows of floats.
   static Activations transposed(const Kernels& kernels, const Matrix& x);
-  /// Rows that are already signed integers, with one scale each.
-  static Activations from_codes(const Parts& x, int span);
+  /// Rows that are already signed integers, with one scale each, or else with a scale of 1.
+  static Activations from_codes(const Parts& x, int span, bool scaled);
 
   /// Makes room for rows that are then set one by one. It allocates only to grow.
   void reshape(int64_t rows, int64_t columns, int span);

@@ -158,6 +158,35 @@ void multiply(const KernelPlan& plan, const Activations& x, const Packed& weight
   });
 }
 
+void multiply_integers(const KernelPlan& plan, const Parts& x, const Packed& weight,
+                       std::span<const Segment> segments, const Output& out) {
+  const Activations integers = Activations::from_codes(x, plan.span, /*scaled=*/false);
+  const PanelReader reader(weight, plan, PanelReader::Scales::kLeftOut);
+  const Geometry& geometry = reader.geometry();
+  const Pass pass(integers, reader);
+  const auto accumulate = [&](const Task& task, Scratch& scratch) {
+    const Segment& segment = task.segment;
+    if (plan.multiplies_packed(segment.rows)) {
+      pass.packed(task, scratch);
+    } else {
+      pass.fast_tiles(task, scratch);
+    }
+    const float* row_scales = x.scales.data<float>() + segment.first_row;
+    for (int64_t tile = 0; tile < task.tiles; ++tile) {
+      const FloatLine scales =
+          reader.first_scales(geometry.panel(segment.matrix, task.first_tile + tile));
+      FloatLine* sums = task.sums(scratch, tile);
+      for (int64_t row = 0; row < segment.rows; ++row) {
+        const float row_scale = row_scales[row];
+        for (int lane = 0; lane < kLanes; ++lane) {
+          sums[row].lanes[lane] *= row_scale * scales.lanes[lane];
+        }
+      }
+    }
+  };
+  run_product(*plan.kernels, segments, geometry.columns, 1, out, accumulate);
+}
+
 Activations prepare(const KernelPlan& plan, const Matrix& x) {
   return Activations::of(*plan.kernels, x, plan.activation_span());
 }

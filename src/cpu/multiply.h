@@ -28,6 +28,12 @@ class PackedProduct {
 void multiply(const KernelPlan& plan, const Activations& x, const Packed& weight,
               std::span<const Segment> segments, const Output& out);
 
+/// The same for signed integers with one scale for each row, on both sides, by a `fast` plan.
+/// The kernels add a bias to the weights and take it out of the sums, which cancels exactly only
+/// between integers. So here the scales come last.
+void multiply_integers(const KernelPlan& plan, const Parts& x, const Packed& weight,
+                       std::span<const Segment> segments, const Output& out);
+
 /// `x` in the form that the plan takes.
 Activations prepare(const KernelPlan& plan, const Matrix& x);
 

@@ -14,10 +14,11 @@ constexpr auto kUnitScales = [] {
 
 }  // namespace
 
-PanelReader::PanelReader(const Packed& packed, const KernelPlan& plan)
+PanelReader::PanelReader(const Packed& packed, const KernelPlan& plan, Scales scales)
     : packed_(packed),
       geometry_(packed.geometry()),
       plan_(plan),
+      scales_(scales),
       tables_(plan.decoding->tables),
       decode_scale_(packed.scale_decoder()),
       scale_size_(size_of(packed.spec().scale_dtype)) {
@@ -31,9 +32,7 @@ PanelReader::PanelReader(const Packed& packed, const KernelPlan& plan)
 Weights PanelReader::read(Panel panel, int64_t column, int64_t most, Scratch& scratch) const {
   const int64_t depth = std::min(most, geometry_.blocks * kBlock - column);
   const int64_t spans = whole_spans(depth, plan_.span) + (plan_.ragged ? 1 : 0);
-  const ScaleSource source = geometry_.interleaved_scales && !plan_.ragged
-                                 ? stored_scales(panel, column)
-                                 : sample_scales(panel, column, spans, scratch);
+  const ScaleSource source = scales_of(panel, column, spans, scratch);
   plan_.kernels->expand_scales(source, spans, scratch.scales.data());
   return {read_codes(panel, column, depth, scratch), scratch.scales.data(), &tables_, plan_.span,
           depth};
@@ -50,6 +49,33 @@ Weights PanelReader::decode(Panel panel, int64_t column, int64_t most, Scratch& 
   }
   weights.lines = tile;
   return weights;
+}
+
+FloatLine PanelReader::first_scales(Panel panel) const {
+  FloatLine scales{};
+  for (int lane = 0; lane < panel.width; ++lane) {
+    const int64_t position = geometry_.run(panel, lane, 0).position;
+    scales.lanes[lane] = decode_scale_(packed_.at(geometry_.scales_at), position, position);
+  }
+  return scales;
+}
+
+ScaleSource PanelReader::scales_of(Panel panel, int64_t column, int64_t spans,
+                                   Scratch& scratch) const {
+  if (scales_ == Scales::kLeftOut) {
+    return {.type = ScaleType::kFloat32,
+            .scales = reinterpret_cast<const std::byte*>(&kUnitScales.front().scale),
+            .offsets = nullptr,
+            .width = kLanes,
+            .groups = 1,
+            .spans_per_group = spans,
+            .spans_in_first = spans,
+            .unit = unit_,
+            .shift = shift_};
+  }
+  return geometry_.interleaved_scales && !plan_.ragged
+             ? stored_scales(panel, column)
+             : sample_scales(panel, column, spans, scratch);
 }
 
 const std::byte* PanelReader::read_codes(Panel panel, int64_t column, int64_t depth,

@@ -12,7 +12,10 @@ namespace packmul::detail::cpu {
 
 class PanelReader {
  public:
-  PanelReader(const Packed& packed, const KernelPlan& plan);
+  /// Whether reading gives the weight's values, or its integers, as if every scale were 1.
+  enum class Scales : uint8_t { kApplied, kLeftOut };
+
+  PanelReader(const Packed& packed, const KernelPlan& plan, Scales scales = Scales::kApplied);
 
   const KernelPlan& plan() const { return plan_; }
   const Geometry& geometry() const { return geometry_; }
@@ -24,7 +27,11 @@ class PanelReader {
   /// The same, for up to `kFloatChunk` columns, decoded into `scratch.tile`.
   Weights decode(Panel panel, int64_t column, int64_t most, Scratch& scratch) const;
 
+  /// The scale of each row's first group.
+  FloatLine first_scales(Panel panel) const;
+
  private:
+  ScaleSource scales_of(Panel panel, int64_t column, int64_t spans, Scratch& scratch) const;
   const std::byte* read_codes(Panel panel, int64_t column, int64_t depth, Scratch& scratch) const;
   ScaleSource stored_scales(Panel panel, int64_t column) const;
   ScaleSource sample_scales(Panel panel, int64_t column, int64_t spans, Scratch& scratch) const;
@@ -32,6 +39,7 @@ class PanelReader {
   const Packed& packed_;
   const Geometry& geometry_;
   KernelPlan plan_;
+  Scales scales_;
   Tables tables_;
   ScaleDecoder decode_scale_;
   int64_t scale_size_;

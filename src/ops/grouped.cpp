@@ -71,12 +71,14 @@ class Gmm {
           options_.transpose_rhs});
       return;
     }
-    // Integer codes times integer levels round nothing further, whatever the precision.
     const cpu::KernelPlan integer = detail::plan_for(rhs, summed, Precision::kFast);
-    if (rounded_lhs_ && is_integer(*rounded_lhs_->spec.format) && is_integer(rhs.format()) &&
-        integer.precision == Precision::kFast) {
-      cpu::multiply(integer, cpu::Activations::from_codes(*rounded_lhs_, integer.span),
-                    rhs.packed(), segments_, out_);
+    const bool integers = rounded_lhs_ && is_integer(*rounded_lhs_->spec.format) &&
+                          is_integer(rhs.format()) && integer.precision == Precision::kFast;
+    if (integers && has_row_scales(rhs.packed().geometry())) {  // exact, whatever was asked for
+      cpu::multiply_integers(integer, *rounded_lhs_, rhs.packed(), segments_, out_);
+    } else if (integers && options_.precision == Precision::kFast) {
+      const auto x = cpu::Activations::from_codes(*rounded_lhs_, integer.span, /*scaled=*/true);
+      cpu::multiply(integer, x, rhs.packed(), segments_, out_);
     } else {
       const cpu::KernelPlan plan = detail::plan_for(rhs, summed, options_.precision);
       cpu::multiply(plan, cpu::prepare(plan, float_lhs()), rhs.packed(), segments_, out_);
@@ -87,6 +89,11 @@ class Gmm {
  private:
   static bool is_integer(const Format& format) {
     return format.element == Element::kSigned || format.element == Element::kUnsigned;
+  }
+
+  static bool has_row_scales(const detail::Geometry& geometry) {
+    return geometry.spec.format->element == Element::kSigned && geometry.rows_start_groups &&
+           geometry.groups_per_row == 1;
   }
 
   cpu::Matrix float_lhs() {

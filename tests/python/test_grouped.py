@@ -17,6 +17,7 @@ from support import (
     cases,
     gaussian,
     relative_error,
+    weight_sizes,
 )
 from test_vectors_microscaling import MLX_MODES
 
@@ -266,3 +267,26 @@ def test_a_small_model_trains_as_well_in_int8():
         return np.mean(losses[-20:])
 
     assert final_loss("int8") == pytest.approx(final_loss(None), rel=0.02)
+
+
+@pytest.mark.parametrize("isa", packmul.available_isas())
+@pytest.mark.parametrize(
+    ("format", "group_size"),
+    [("int2", -1), ("int4", -1), ("int7", -1), ("int8", -1), ("int4", 64), ("affine8", 64)],
+)
+def test_integer_operands_keep_the_bound_of_exact(format, group_size, isa):
+    """Zero weights add nothing, however large the inputs that they meet."""
+    packmul.set_isa(isa)
+    lhs, w, sizes = gaussian(41, 328), gaussian(2, 21, 328, seed=1), [40, 1]
+    w[:, ::3], w[:, 1::3, 64:], lhs[::2, :64] = 0, 0, 0
+    q = packmul.quantize(w, format, group_size)
+    rounded = packmul.dequantize(packmul.quantize(lhs, "int8", -1, method="aqt"))
+    out = packmul.gmm(lhs, q, sizes, True, lhs_format="int8")
+    for rows, matrix, size in zip(
+        (slice(40), slice(40, 41)), packmul.dequantize(q), weight_sizes(q), strict=True
+    ):
+        assert_exact_product(out[rows], rounded[rows], matrix.T, size.T)
+    if group_size == -1:
+        out = packmul.gmm(lhs, w.mT, sizes, lhs_format="int8", rhs_format=format)
+        assert not out[:, ::3].any()
+        assert not out[::2, 1::3].any()
