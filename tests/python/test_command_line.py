@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import packmul
-from packmul._cli.main import main
+from packmul._cli.main import _parser, main
 from packmul._files.store import ShardWriter
 from support import CHECKPOINTS, assert_same_bits, assert_same_tensors
 from tiny_models import add_tokenizer, config_of, edited, save_model, tensors_of
@@ -24,16 +24,83 @@ def test_quantize_reports_and_carries_side_files(tmp_path, cli):
     assert {p.name for p in source.iterdir()} - {p.name for p in (tmp_path / "out").iterdir()} == {
         "pytorch_model.bin"
     }
-    assert "(skipped by '*.0.mlp.up_proj'):\n  model.layers.0.mlp.up_proj.weight\n" in report
-    written = tensors_of(tmp_path / "out")
-    floats = [
-        name for name in written if name.endswith(".weight") and f"{name}.spec" not in written
+    assert report.splitlines()[:-1] == [
+        "Left in float (skipped by '*.0.mlp.up_proj'):",
+        "  model.layers.0.mlp.up_proj.weight  32.8 kB",
+        "Left in float (a vector, such as a norm or a bias):",
+        "  model.layers.*.input_layernorm.weight           512 B  2 tensors",
+        "  model.layers.*.post_attention_layernorm.weight  512 B  2 tensors",
+        "  model.norm.weight                               256 B",
     ]
-    assert sorted(re.findall(r"^  (\S+)$", report, re.MULTILINE)) == sorted(floats)
     before, after = (
         sum(t.nbytes for t in tensors_of(f).values()) for f in (source, tmp_path / "out")
     )
     assert f"{before / 1000:.1f} kB -> {after / 1000:.1f} kB" in report.splitlines()[-1]
+
+
+def test_the_summary_hides_only_small_kinds_and_verbose_none(tmp_path, cli):
+    source = save_model("gpt2", tmp_path / "float")
+    skip = ("--skip", "*.c_*", "*.wpe")
+    report = cli("quantize", source, tmp_path / "short", *skip)
+    assert report.startswith("Left in float (skipped by '*.c_*'):\n  transformer.h.*.mlp.c_fc.w")
+    assert re.search(r"\n  6 more kinds +[\d.]+ kB +10 tensors\nWrote", report)
+    report = cli("quantize", source, tmp_path / "long", *skip, "--verbose")
+    floats = tensors_of(source).keys() - {"transformer.wte.weight"}
+    assert sorted(re.findall(r"^  (\S+)", report, re.MULTILINE)) == sorted(floats)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("m out --skip a b", {"skip": ["a", "b"]}),
+        ("m out --skip a --skip=b --sk c", {"skip": ["a", "b", "c"]}),
+        ("--skip a m out", {"skip": ["a"]}),
+        ("--skip a *.b m out --format nf4", {"skip": ["a", "*.b"]}),
+        ("--skip a gpt2 out", {"skip": ["a"], "model": "gpt2"}),
+        ("--skip a m out --skip b c", {"skip": ["a", "b", "c"]}),
+        ("--skip a -- m out", {"skip": ["a"]}),
+        ("m --skip a b out", {"skip": ["a", "b"]}),
+        ("--skip a m --overwrite out", {"skip": ["a"]}),
+        ("--skip m m out", {"skip": ["m"]}),
+        ("m out", {"skip": [], "calibrate": None}),
+        ("--calibrate m out", {"calibrate": []}),
+        ("--calibrate org/name out --skip a b", {"skip": ["a", "b"], "model": "org/name"}),
+        ("m --calibrate out", {"calibrate": []}),
+        ("--calibrate book m out", {"calibrate": ["book"]}),
+        ("--skip a m out --calibrate book", {"calibrate": ["book"], "skip": ["a"]}),
+        ("m out --calibrate absent", {"calibrate": ["absent"]}),
+        ("m out --e float", {"embedding_format": "float"}),
+        ("eval --format nf4 m", {"models": ["m"], "format": ["nf4"]}),
+        ("eval --format nf4 int8:search gpt2", {"models": ["gpt2"]}),
+        ("eval --format nf4 m org/name --re r", {"models": ["m", "org/name"], "reference": "r"}),
+        ("eval m --format nf4 int8 afine4", {"format": ["nf4", "int8", "afine4"]}),
+        ("eval a --json b --text book c", {"models": ["a", "b", "c"]}),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_flags_may_come_anywhere(line, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("m", "int8"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "book").touch()
+    if not line.startswith("eval"):
+        line, expected = f"quantize {line}", {"model": "m", "out": "out"} | expected
+    found = vars(_parser().parse_args(line.split()))
+    assert {key: found[key] for key in expected} == expected
+
+
+def test_a_flag_s_value_is_not_taken_for_a_forgotten_out(cli):
+    for flags in (("--skip", "a"), ("--skip", "a", "*.b"), ("--calibrate", __file__)):
+        assert "required: OUT" in cli("quantize", FLOAT, *flags, fails=True)
+    assert "OUT is empty" in cli("quantize", FLOAT, "", fails=True)
+    assert "required: MODEL" in cli("eval", "--format", "nf4", "int8", fails=True)
+    assert "unrecognized arguments: --jsno" in cli("eval", FLOAT, "--jsno", fails=True)
+    assert "unrecognized arguments: b" in cli("inspect", FLOAT, "b", fails=True)
+
+
+@pytest.mark.parametrize("command", ["quantize", "convert", "generate", "eval", "selftest"])
+def test_help_lists_the_formats(command, cli):
+    assert set(packmul.formats()) <= set(re.findall(r"\w+", cli(command, "--help")))
 
 
 @pytest.mark.parametrize(
@@ -118,10 +185,13 @@ def test_generate_s_flags(kind, tmp_path, cli, monkeypatch):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("w3 w4\r\n".encode(encoding))))
         assert text(prompt="-") == greedy
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("w3 w4".encode("cp500"))))
+    assert text("--encoding", "cp500", prompt="-") == greedy
     (model / "generation_config.json").write_text('{"top_k": 1, "do_sample": true}')
     assert text(*hot) == greedy
 
     for flags, message in [
+        (("--encoding", "utf-8"), "needs --prompt -"),
         (("--top-p", 2), "top_p must be from 0 to 1"),
         (("--system", "x", "--raw"), "--raw turns off"),
         (("--prompt", "w3 " * 3000), "has 3001 tokens, but must have from 1 to 2047"),

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 
-from packmul._files.prose import read_text
 from packmul._quality.text import Windows
 from support import CHECKPOINTS
 from tiny_models import add_tokenizer, load_exact, logits, save_model, tensors_of
@@ -106,18 +105,9 @@ def test_every_window_starts_as_the_tokenizer_starts_a_text(source):
     assert Windows(source).spread(words, 40)[:, :2].tolist() == [[1, 20], [1, 55]]
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"], ids=repr)
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_text_reads_the_same_however_it_was_saved(encoding, ending, tmp_path):
-    prose = "The owner of the café said “hello” to us.\nHer crème brûlée costs €6.\n"
-    (tmp_path / "text").write_text(prose, encoding, newline=ending)
-    assert read_text(tmp_path / "text") == prose
-
-
 def test_failures_are_one_line(source, text, tmp_path, cli):
     (tmp_path / "word").write_text("w5")
+    (tmp_path / "folder.svg").mkdir()
     packed = CHECKPOINTS / "llama-mlx-4bit"
     other = transformers.AutoConfig.from_pretrained(source, vocab_size=50)
     transformers.AutoModelForCausalLM.from_config(other).save_pretrained(tmp_path / "other")
@@ -129,6 +119,8 @@ def test_failures_are_one_line(source, text, tmp_path, cli):
         ((source, "--format", "nf4:serch"), "did you mean 'search'"),
         ((source, "--format", "nf4", "--text", tmp_path / "word"), "at least 2 tokens"),
         ((source, "--format", "nf4", "--plot", tmp_path / "plot.doc"), "must be an .svg"),
+        ((source, "--format", "nf4", "--plot", tmp_path / "folder.svg"), "plot to .*folder.svg"),
+        ((source, "--format", "nf4", "--encoding", "utf-8"), "needs --text"),
         ((source, "--reference", source, "--group-size", 32), "needs --format"),
     ]:
         assert re.search(message, cli("eval", *arguments, fails=True))

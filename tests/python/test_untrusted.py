@@ -165,6 +165,71 @@ def test_damage_is_named_by_every_reader(source, damage, message, tmp_path, cli)
         packmul.from_pretrained(folder)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.json", "{"),
+        ("config.json", {"hidden_act": "absent"}),
+        ("config.json", {"num_attention_heads": 0}),
+        ("config.json", {"hidden_size": "wide"}),
+        ("generation_config.json", "[1]"),
+        ("tokenizer.json", "{}"),
+        ("tokenizer.json", None),
+        ("tokenizer_config.json", "{"),
+        ("tokenizer_config.json", {"added_tokens_decoder": 3}),
+        ("chat_template.jinja", "{% for"),
+        (f"{WEIGHTS}.index.json", "{}"),
+    ],
+    ids=str,
+)
+def test_commands_that_run_a_model_name_the_file_at_fault(name, content, tmp_path, cli):
+    (text := tmp_path / "chat.jsonl").write_text('{"messages": [{"role": "a", "content": "a b"}]}')
+    for kind in ("llama", "olmo"):  # for the decoder, and for Transformers
+        folder = save_model(kind, tmp_path / kind, max_shard_size="200kB")
+        file = add_tokenizer(folder, "{{ messages[0].content }}") / name
+        if content is None:
+            file.unlink()
+        elif isinstance(content, dict):
+            file.write_text(json.dumps(json.loads(file.read_text()) | content))
+        else:
+            file.write_text(content)
+        assert name in cli("generate", folder, "--prompt", "w3", fails=True)
+    assert name in cli("eval", folder, "--reference", folder, "--text", text, fails=True)
+    assert name in cli("quantize", folder, tmp_path / "out", "--calibrate", text, fails=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_fault_in_a_tensor_or_a_setting_gives_the_user_s_own_path(encoding, tmp_path, cli):
+    name = "model.layers.0.mlp.up_proj.weight"
+    folder = edited(
+        FLOAT, tmp_path / "a", lambda t: t.update({name: np.full_like(t[name], np.nan)})
+    )
+    config = json.loads((add_tokenizer(folder) / "config.json").read_text())
+    generate = ("generate", "--prompt", "w3")
+    evaluate, quantize = ("eval", "--format", "nf4"), ("quantize", tmp_path / "out")
+    for fields, commands, expected in [
+        ({}, (generate, evaluate, quantize), f"{folder / WEIGHTS}: {name}"),
+        ({"rms_norm_eps": "x"}, (generate, evaluate), f"{folder}/config.json"),
+        ({"rope_parameters": {"rope_type": "new"}}, (generate, evaluate), f"can't load {folder} "),
+        ({"quantization_config": {"quant_method": "gptq"}}, (("inspect",), quantize), str(folder)),
+    ]:
+        (folder / "config.json").write_text(json.dumps(config | fields), encoding)
+        for command, *rest in commands:
+            assert cli(command, folder, *rest, fails=True).startswith(f"packmul: {expected}")
+
+
+@pytest.mark.parametrize("kind", ["llama", "olmo"])  # for the decoder, and for Transformers
+def test_generate_refuses_a_float_model_that_lacks_a_weight(kind, tmp_path, cli):
+    name = "model.layers.1.mlp.down_proj.weight"
+    folder = edited(save_model(kind, tmp_path / "a"), tmp_path / "b", lambda t: t.pop(name))
+    assert name in cli("generate", add_tokenizer(folder), "--prompt", "w3", fails=True)
+
+
+def test_an_unforeseen_error_is_one_line_too(cli, monkeypatch):
+    monkeypatch.setattr("packmul._cli.inspect._as_text", lambda summary: summary["absent"])
+    assert f"unexpected KeyError with {FLOAT}" in cli("inspect", FLOAT, fails=True)
+
+
 def test_any_architecture_s_shapes_are_checked_on_loading(tmp_path):
     folder = save_model("gpt2", tmp_path / "float")
     packmul.from_pretrained(folder).save_pretrained(tmp_path / "packed")
@@ -226,7 +291,9 @@ def test_no_config_gives_a_traceback(tmp_path, capsys, fields, quantization):
     shutil.copy(MLX / WEIGHTS, tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(config | fields))
     status = main(["inspect", str(tmp_path)])
-    assert capsys.readouterr().err.count("\n") == status
+    message = capsys.readouterr().err
+    assert message.count("\n") == status
+    assert not message.startswith("packmul: unexpected")
 
 
 def with_marks(encoding):

@@ -1,11 +1,10 @@
 """What `packmul generate` asks and prints, whichever engine runs the model."""
 
 import argparse
-import sys
 import time
 from typing import Any
 
-from packmul._cli.text import printable
+from packmul._cli.text import note
 
 
 def prompt_for(arguments: argparse.Namespace, has_chat_template: bool) -> Any:
@@ -25,9 +24,9 @@ class Printer:
         self._prompt_tokens = self._count = 0
         self._start = self._first = self._last = 0.0
 
-    def begin(self, prompt_tokens: int, note: str = "") -> None:
-        if note and not self._quiet:
-            print(f"packmul: {printable(note)}", file=sys.stderr)
+    def begin(self, prompt_tokens: int, remark: str = "") -> None:
+        if remark and not self._quiet:
+            note(remark)
         self._prompt_tokens, self._start = prompt_tokens, time.perf_counter()
 
     def token(self, text: str) -> None:

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from packmul._cli.running import prepare
+from packmul._files.corpus import Corpus
 from packmul._files.planning import Layer
 from packmul._files.rewrite import Rounded
 from packmul._hf.loading import from_pretrained
 from packmul._quality.calibration import calibrate
-from packmul._quality.models import check_causal, load_model
+from packmul._quality.models import building, check_causal, load_model
 from packmul._quality.text import CALIBRATION_SEED, Windows
 
 # Sampling slows down as its cache grows, so the text is written in short passages.
@@ -18,7 +19,7 @@ _PASSAGE = 128
 
 
 def run(
-    source: Path, layers: Sequence[Layer], *, text: str | None, tokens: int, threads: int | None
+    source: Path, layers: Sequence[Layer], *, text: Corpus | None, tokens: int, threads: int | None
 ) -> Rounded:
     prepare(threads)
     maker = Windows(source)
@@ -35,6 +36,6 @@ def run(
 
 def _writer(source: Path) -> Any:
     """At 8 bits the model writes as well, in a quarter of the memory."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), building(source) as plain:
         warnings.filterwarnings("ignore", "packmul keeps")  # of this copy, and not of the output
-        return check_causal(from_pretrained(source, "affine8", dtype="float32"), source)
+        return check_causal(from_pretrained(plain, "affine8", dtype="float32"), source)

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from packmul import _core, _extras
+from packmul._cli.failures import about
 from packmul._cli.rewrite import recipe_for
 from packmul._cli.running import prepare
 from packmul._cli.text import printable, size, table
 from packmul._files.checkpoint import Checkpoint, open_checkpoint
-from packmul._files.folder import has_tokenizer
-from packmul._files.prose import read_text
+from packmul._files.corpus import read_corpus
+from packmul._files.destination import Destination
+from packmul._files.folder import has_tokenizer, resolve
 from packmul._files.rewrite import Rewrite
 from packmul._files.targets import Target
 from packmul._quality.metrics import Quality, compare
@@ -38,31 +40,36 @@ class _Entrant:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names = list(dict.fromkeys([arguments.model, *arguments.others]))
+    names = list(dict.fromkeys(arguments.models))
     if arguments.reference is None and not (arguments.format and len(names) == 1):
         raise ValueError("eval needs --reference FLOAT_MODEL, or one float MODEL and --format")
     if arguments.group_size is not None and not arguments.format:
         raise ValueError("--group-size needs --format")
+    if arguments.encoding and arguments.text is None:
+        raise ValueError("--encoding needs --text")
     reference_name = arguments.reference or names[0]
     if arguments.format and reference_name in names:
         names.remove(reference_name)
     specs = [spec for given in arguments.format for spec in given.split(",")]
     recipes = {spec: _recipe(spec, arguments.group_size) for spec in specs}
     names = [f"./{name}" if name in recipes else name for name in names]  # folders, then
-    text = None if arguments.text is None else read_text(arguments.text)
+    text = None if arguments.text is None else read_corpus(arguments.text, arguments.encoding)
     if arguments.plot:
         plot = _extras.load("packmul._quality.plot", needs="plot", purpose="--plot")
         plot.check_path(arguments.plot)
     prepare(arguments.threads)
 
-    source, checkpoint = open_checkpoint(reference_name)
+    folders = _folders([reference_name, *names], arguments.revision)
+    with about(folders[reference_name]):
+        source, checkpoint = open_checkpoint(folders[reference_name])
     if checkpoint.settings:
         raise ValueError(f"the reference must be a float model, but {reference_name} is quantized")
     maker = Windows(source)
     windows = [] if text is None else maker.consecutive(text, arguments.max_tokens)
-    entrants = [_open(name, source, arguments) for name in names]
-    entrants += _quantized(recipes, source, checkpoint, arguments)
+    entrants = [_open(name, folders[name], source, arguments) for name in names]
+    # Before its temporary copies, so that a fault is found in the files that have it.
     reference = _entrant(reference_name, source, checkpoint, arguments)
+    entrants += _quantized(recipes, source, checkpoint, arguments)
     if text is None:
         tokens = arguments.max_tokens or _SAMPLED_TOKENS
         windows = list(maker.sampled(reference.model, tokens, EVALUATION_SEED))
@@ -81,7 +88,10 @@ def run(arguments: argparse.Namespace) -> None:
             plot.Point(e.format, e.method or "as stored", e.nbytes, qualities[e.name].kl_divergence)
             for e in entrants
         ]
-        plot.save({reference_name: points}, arguments.plot)
+        try:
+            plot.save({reference_name: points}, arguments.plot)
+        except OSError as error:
+            raise OSError(f"can't write {arguments.plot}: {error.strerror or error}") from None
 
 
 def _recipe(spec: str, group_size: int | None) -> Recipe:
@@ -91,8 +101,15 @@ def _recipe(spec: str, group_size: int | None) -> Recipe:
     )
 
 
-def _open(name: str, reference: Path, arguments: argparse.Namespace) -> _Entrant:
-    folder, checkpoint = open_checkpoint(name)
+def _folders(names: list[str], revision: str | None) -> dict[str, Path]:
+    """The revision is for the names on the Hub. With none of those, `resolve` refuses it."""
+    takers = [name for name in names if not Path(name).expanduser().is_dir()] or names
+    return {name: resolve(name, revision if name in takers else None) for name in names}
+
+
+def _open(name: str, folder: Path, reference: Path, arguments: argparse.Namespace) -> _Entrant:
+    with about(folder):
+        _, checkpoint = open_checkpoint(folder)
     if has_tokenizer(folder) and has_tokenizer(reference):
         own, expected = (load_tokenizer(each).get_vocab() for each in (folder, reference))
         if own != expected:
@@ -106,9 +123,10 @@ def _quantized(
     """Each goes through files, so that what is measured is what `packmul quantize` writes."""
     for name, recipe in recipes.items():
         with tempfile.TemporaryDirectory() as scratch:
-            out = Path(scratch, "model")
-            Rewrite(source, checkpoint, Target(checkpoint.architecture)).quantize(out, recipe)
-            yield _entrant(name, *open_checkpoint(out), arguments)
+            out = Destination(Path(scratch, "model"), overwrite=False)
+            with about(source):
+                Rewrite(source, checkpoint, Target(checkpoint.architecture)).quantize(out, recipe)
+            yield _entrant(name, *open_checkpoint(out.path), arguments)
 
 
 def _entrant(

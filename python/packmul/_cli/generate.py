@@ -7,9 +7,12 @@ from typing import Any
 
 from packmul import _extras
 from packmul._cli.answer import Printer, prompt_for
+from packmul._cli.failures import about
 from packmul._files import folder
+from packmul._files.config import check_config
 from packmul._files.dialects import quantization_of
-from packmul._files.prose import decode_text
+from packmul._files.stand_ins import with_real_names
+from packmul._files.text_decoding import decode_text
 from packmul._lm import tokenizer
 from packmul._lm.model import LanguageModel, generation_config
 from packmul._lm.options import Options
@@ -42,28 +45,36 @@ def run(arguments: argparse.Namespace) -> None:
     Options.given(options)
     if arguments.system is not None and arguments.raw:
         raise ValueError("--system needs the chat template, which --raw turns off")
+    if arguments.encoding and arguments.prompt != "-":
+        raise ValueError("--encoding is for stdin, so it needs --prompt -")
     if arguments.prompt == "-":
         if sys.stdin is None:
             raise ValueError("--prompt - reads stdin, which is closed")
-        arguments.prompt = decode_text(sys.stdin.buffer.read(), "stdin").removesuffix("\n")
+        text = decode_text(sys.stdin.buffer.read(), "stdin", arguments.encoding)
+        arguments.prompt = text.removesuffix("\n")
 
-    reason = ""
+    path, reason = None, ""
     if arguments.device == "cpu":
-        path = folder.resolve(arguments.model)
-        try:
-            model, options = _load(path, arguments), _sampling_defaults(path) | options
-        except UnsupportedError as error:
-            reason = str(error)
-        else:
+        path = folder.resolve(arguments.model, arguments.revision)
+        with about(path):
+            try:
+                defaults = _sampling_defaults(path)
+                model, options = _load(path, arguments), defaults | options
+            except UnsupportedError as error:
+                reason = with_real_names(str(error))
+        if not reason:
             _generate(model, arguments, options)
             return
     purpose = f"{reason}; without it, generate" if reason else f"--device {arguments.device}"
     fallback = _extras.load("packmul._cli.generate_torch", needs="transformers", purpose=purpose)
-    fallback.run(arguments, options, reason)
+    fallback.run(arguments, path, options, reason)
 
 
 def _sampling_defaults(path: Path) -> dict[str, Any]:
     config = generation_config(path)
+    for name, value in config.items():
+        if name in _ONLY_TRANSFORMERS and value not in (None, _ONLY_TRANSFORMERS[name]):
+            raise unsupported(name, value)
     given = {name: config.get(name) for name in _SAMPLING} | {"stop": config.get("stop_strings")}
     defaults = {"top_k": 50}  # as in Transformers
     defaults |= {name: value for name, value in given.items() if value is not None}
@@ -76,13 +87,11 @@ def _sampling_defaults(path: Path) -> dict[str, Any]:
 
 def _load(path: Path, arguments: argparse.Namespace) -> LanguageModel:
     config = folder.read_json(path / "config.json")
+    check_config(config, path / "config.json")
     if not folder.has_tokenizer(path):
         raise FileNotFoundError(f"{path} has no tokenizer files")
     if not (path / tokenizer.FILE).is_file():
         raise UnsupportedError(f"the decoder needs a {tokenizer.FILE}")
-    for name, value in generation_config(path).items():
-        if name in _ONLY_TRANSFORMERS and value not in (None, _ONLY_TRANSFORMERS[name]):
-            raise unsupported(name, value)
     saved = (quantization_of(config) or {}).get("precision")
     return _Model(path, arguments.format, arguments.precision or saved or "fast")
 

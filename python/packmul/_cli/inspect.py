@@ -6,15 +6,19 @@ import math
 from collections import Counter
 from typing import Any
 
+from packmul._cli.failures import about
 from packmul._cli.text import printable, size, table
 from packmul._files import slabs
 from packmul._files.checkpoint import Checkpoint, open_checkpoint
+from packmul._files.folder import resolve
 from packmul._files.weight import Weight
 
 
 def run(arguments: argparse.Namespace) -> None:
-    _, checkpoint = open_checkpoint(arguments.model)
-    tensors = [_describe(checkpoint, weight) for weight in checkpoint.weights]
+    folder = resolve(arguments.model, arguments.revision)
+    with about(folder):
+        _, checkpoint = open_checkpoint(folder)
+        tensors = [_describe(checkpoint, weight) for weight in checkpoint.weights]
     parameters = sum(math.prod(tensor["shape"]) for tensor in tensors)
     summary = {
         "model_type": checkpoint.architecture.model_type,

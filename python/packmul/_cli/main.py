@@ -2,24 +2,22 @@
 
 import argparse
 import importlib
+import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
 import packmul
-from packmul import _extras
+from packmul import _core, _extras
 from packmul._arrays import FLOAT_NAMES
 from packmul._cli import inspect, rewrite, selftest
-from packmul._cli.text import printable
+from packmul._cli.failures import describe
+from packmul._cli.parsing import Claim, Parser
+from packmul._cli.text import note
 from packmul._files.targets import TARGETS
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {printable(message)}; see --help\n")
 
 
 class _Version(argparse.Action):
@@ -42,6 +40,38 @@ def _tokens(text: str) -> int:
     return int(text)
 
 
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"must be a text encoding, such as utf-8, utf-16 or cp1252, not '{name}'"
+        ) from None
+    return name
+
+
+def _claim_pattern(word: str) -> Claim:
+    if "/" in word or Path(word).is_dir():
+        return Claim.NONE
+    return Claim.FIRM if set(word) & set("*?[") else Claim.WEAK
+
+
+def _claim_file(word: str) -> Claim:
+    path = Path(word)
+    is_text = path.exists() or path.suffix in (".txt", ".json", ".jsonl")
+    return Claim.FIRM if is_text and not path.is_dir() else Claim.NONE
+
+
+def _claim_format(word: str) -> Claim:
+    if re.split("[:,]", word.lower())[0] in _format_names():
+        return Claim.FIRM
+    return Claim.NONE if "/" in word or Path(word).is_dir() else Claim.WEAK
+
+
+def _format_names() -> list[str]:
+    return [each.name for each in _core.formats()]
+
+
 def _override(text: str) -> tuple[str, str]:
     pattern, _, format = text.rpartition("=")
     if not pattern or not format:
@@ -58,27 +88,39 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="packmul", description=packmul.__doc__)
+    parser = Parser(prog="packmul", description=packmul.__doc__)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    formats = f"Formats: {', '.join(_format_names())}."
+    source = "a folder, or a name on the Hugging Face Hub"
 
-    def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary)
+    def command(name: str, run: object, summary: str) -> Parser:
+        epilog = None if name == "inspect" else formats
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
         sub.set_defaults(run=run)
-        sub.add_argument(
-            "model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub"
-        )
         sub.add_argument("--threads", type=_positive, metavar="N", help="default: every core")
         return sub
 
-    def writing(name: str, run: object, summary: str) -> argparse.ArgumentParser:
+    def reading(name: str, run: object, summary: str, several: bool = False) -> Parser:
         sub = command(name, run, summary)
-        sub.add_argument("out", metavar="OUT", help="the folder to write")
+        sub.add_positional("models" if several else "model", "MODEL", source, several)
+        sub.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the Hub")
+        return sub
+
+    def add_encoding(sub: Parser, of: str) -> None:
+        sub.add_argument(
+            "--encoding", type=_encoding, metavar="NAME", help=f"of {of}; default: detected"
+        )
+
+    def writing(name: str, run: object, summary: str) -> Parser:
+        sub = reading(name, run, summary)
+        sub.add_positional("out", "OUT", "the folder to write")
         sub.add_argument("--format", help="default: affine4, or nf4 for the bitsandbytes layout")
         sub.add_argument("--group-size", type=int, metavar="N", help="-1 for whole rows")
         sub.add_argument("--method", help="search, or a tool whose rounding rule to follow")
         sub.add_argument("--double-quant", action="store_true", help="8-bit scales for nf4 and fp4")
         sub.add_argument("--overwrite", action="store_true", help="replace a model that is in OUT")
+        sub.add_argument("--verbose", action="store_true", help="list tensors one by one")
         return sub
 
     sub = writing("quantize", rewrite.quantize, "Quantize a float model.")
@@ -92,9 +134,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FORMAT",
         help="for embeddings and the output head, or 'float'; default: affine8, or the layout's",
     )
-    sub.add_argument(
+    sub.add_greedy(
         "--skip",
-        action="extend",
+        _claim_pattern,
         nargs="+",
         default=[],
         metavar="PATTERN",
@@ -108,14 +150,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN=FORMAT",
         help="give the modules that match this glob another format",
     )
-    sub.add_argument(
+    sub.add_greedy(
         "--calibrate",
+        _claim_file,
         nargs="?",
-        const=True,
-        type=Path,
         metavar="TEXT_FILE",
         help="round to suit each layer's inputs on this text, or on text that the model samples",
     )
+    add_encoding(sub, "TEXT_FILE")
     sub.add_argument(
         "--calibration-tokens",
         type=_tokens,
@@ -131,8 +173,9 @@ def _parser() -> argparse.ArgumentParser:
         help="round again, to --format, the weights that the layout can't hold as they are",
     )
 
-    sub = command("generate", _generate, "Generate text.")
+    sub = reading("generate", _generate, "Generate text.")
     sub.add_argument("--prompt", required=True, metavar="TEXT", help="or - to read it from stdin")
+    add_encoding(sub, "stdin")
     sub.add_argument("--system", metavar="TEXT", help="a system message, for a chat model")
     sub.add_argument("--format", help="for a float model, quantized as it loads; default: affine4")
     sub.add_argument("--precision", choices=["fast", "exact"])
@@ -146,12 +189,12 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--raw", action="store_true", help="do not apply the chat template")
     sub.add_argument("--quiet", action="store_true", help="print the text alone")
 
-    sub = command("eval", _evaluate, "Measure how close quantized models are to the float one.")
-    sub.add_argument("others", nargs="*", metavar="MODEL", help="more models to compare")
+    summary = "Measure how close quantized models are to the float one."
+    sub = reading("eval", _evaluate, summary, several=True)
     sub.add_argument("--reference", metavar="FLOAT_MODEL", help="default, with --format: MODEL")
-    sub.add_argument(
+    sub.add_greedy(
         "--format",
-        action="extend",
+        _claim_format,
         nargs="+",
         default=[],
         metavar="FORMAT[:METHOD]",
@@ -159,6 +202,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--group-size", type=int, metavar="N", help="for --format")
     sub.add_argument("--text", type=Path, metavar="FILE", help="default: the reference samples one")
+    add_encoding(sub, "--text")
     sub.add_argument(
         "--max-tokens", type=_tokens, metavar="N", help="default: all of --text, or 4096 sampled"
     )
@@ -167,14 +211,11 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--json", action="store_true")
     sub.add_argument("--plot", type=Path, metavar="FILE", help="draw quality against size")
 
-    sub = command("inspect", inspect.run, "List a model's tensors, formats and sizes.")
+    sub = reading("inspect", inspect.run, "List a model's tensors, formats and sizes.")
     sub.add_argument("--json", action="store_true")
 
-    summary = "Check and time every back end on this machine."
-    sub = commands.add_parser("selftest", help=summary, description=summary)
-    sub.set_defaults(run=selftest.run)
+    sub = command("selftest", selftest.run, "Check and time every back end on this machine.")
     sub.add_argument("--format", nargs="+", help="or 'all'; default: affine4 nf4 mxfp4")
-    sub.add_argument("--threads", type=_positive, metavar="N", help="default: every core")
     return parser
 
 
@@ -191,13 +232,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # such as `| head`
         sys.stdout = None
         return 1
-    except (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        message = " ".join(str(error).split()) or type(error).__name__
-        print(f"packmul: {printable(message)}", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
-        print("packmul: interrupted", file=sys.stderr)
+        note("interrupted")
         return 130
+    except SystemExit:
+        raise
+    except BaseException as error:  # a panic in the tokenizers is not an `Exception`
+        models = vars(arguments).get("models") or [vars(arguments).get("model", "this machine")]
+        note(describe(error, ", ".join(models)))
+        return 1
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0

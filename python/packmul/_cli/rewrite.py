@@ -2,19 +2,20 @@
 
 import argparse
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from packmul import _core, _extras
-from packmul._cli.text import printable, size
+from packmul._cli.failures import about
+from packmul._cli.summary import print_summary
 from packmul._files.checkpoint import open_checkpoint
-from packmul._files.destination import check_destination
+from packmul._files.corpus import read_corpus
+from packmul._files.destination import Destination
+from packmul._files.folder import resolve
 from packmul._files.planning import Layer
-from packmul._files.prose import read_text
-from packmul._files.rewrite import Report, Rewrite, Rounded
+from packmul._files.rewrite import Rewrite, Rounded
 from packmul._files.targets import TARGETS, Target
 from packmul._recipe import SEARCHED_BY_DEFAULT, Choice, Recipe
 
@@ -33,6 +34,8 @@ def quantize(arguments: argparse.Namespace) -> None:
         options["method"] = "search"
     elif arguments.calibration_tokens:
         raise ValueError("--calibration-tokens needs --calibrate")
+    if arguments.encoding and not arguments.calibrate:
+        raise ValueError("--encoding needs --calibrate TEXT_FILE")
     recipe = recipe_for(target, arguments.format, options)
     recipe = replace(recipe, skip=arguments.skip, overrides=dict(arguments.override))
     if arguments.embedding_format is not None:
@@ -41,9 +44,11 @@ def quantize(arguments: argparse.Namespace) -> None:
         recipe = replace(recipe, embedding=embedding)
 
     calibrator = _calibrator(arguments) if calibrating else None
-    rewrite = _begin(arguments)
+    rewrite, out = _begin(arguments)
     calibrate = functools.partial(calibrator, rewrite.source) if calibrator else None
-    _print(rewrite.quantize(Path(arguments.out), recipe, calibrate), arguments.out)
+    with about(rewrite.source):
+        report = rewrite.quantize(out, recipe, calibrate)
+    print_summary(report, out, arguments.verbose)
 
 
 def recipe_for(target: type[Target], format: str | None, options: Mapping[str, Any]) -> Recipe:
@@ -65,10 +70,12 @@ def convert(arguments: argparse.Namespace) -> None:
     again = arguments.requantize and not to_float
     target = TARGETS[arguments.layout]
     fallback = _choice(target, arguments.format, _options(arguments)) if again else None
-    report = _begin(arguments).convert(Path(arguments.out), fallback)
+    rewrite, out = _begin(arguments)
+    with about(rewrite.source):
+        report = rewrite.convert(out, fallback)
     if to_float:
         report.floats.clear()
-    _print(report, arguments.out)
+    print_summary(report, out, arguments.verbose)
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -87,38 +94,21 @@ def _choice(target: type[Target], format: str | None, options: Mapping[str, Any]
 def _calibrator(arguments: argparse.Namespace) -> Callable[[Path, Sequence[Layer]], Rounded]:
     """A missing extra or text file is found here, before any download."""
     module = _extras.load("packmul._cli.calibrate", needs="transformers", purpose="--calibrate")
+    file = arguments.calibrate[-1] if arguments.calibrate else None
     return functools.partial(
         module.run,
-        text=None if arguments.calibrate is True else read_text(arguments.calibrate),
+        text=read_corpus(Path(file), arguments.encoding) if file is not None else None,
         tokens=arguments.calibration_tokens or CALIBRATION_TOKENS,
         threads=arguments.threads,
     )
 
 
-def _begin(arguments: argparse.Namespace) -> Rewrite:
-    out = Path(arguments.out)
-    given = Path(arguments.model)
-    check_destination(out, given if given.is_dir() else None, arguments.overwrite)
-    source, checkpoint = open_checkpoint(arguments.model)
-    check_destination(out, source, arguments.overwrite)
-    return Rewrite(source, checkpoint, TARGETS[arguments.layout](checkpoint.architecture))
-
-
-def _print(report: Report, out: str) -> None:
-    _print_by_reason("Left out", report.dropped)
-    _print_by_reason("Requantized", report.requantized)
-    _print_by_reason("Searched without calibration", report.uncalibrated)
-    _print_by_reason("Left in float", report.floats)
-    before, after = report.bytes_before, report.bytes_after
-    share = f" ({after / before:.0%})" if before else ""
-    sizes = f"{size(before)} -> {size(after)}{share}"
-    print(f"Wrote {out}, with {len(report.packed)} packed weights: {sizes}")
-
-
-def _print_by_reason(title: str, reasons: Mapping[str, str]) -> None:
-    names = defaultdict(list)
-    for name, reason in reasons.items():
-        names[reason].append(name)
-    for reason, group in names.items():
-        print(f"{title} ({printable(reason)}):")
-        print("\n".join(f"  {printable(name)}" for name in group))
+def _begin(arguments: argparse.Namespace) -> tuple[Rewrite, Destination]:
+    out = Destination(Path(arguments.out).expanduser(), arguments.overwrite)
+    if not Path(arguments.model).expanduser().is_dir():
+        out.check(None)  # before the download
+    source = resolve(arguments.model, arguments.revision, with_modules=True)
+    out.check(source)
+    with about(source):
+        source, checkpoint = open_checkpoint(source)
+        return Rewrite(source, checkpoint, TARGETS[arguments.layout](checkpoint.architecture)), out

@@ -1,11 +1,16 @@
 """Putting things on a terminal."""
 
+import sys
 from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
     """Names come from files, and must not be able to send a terminal control codes."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def note(text: str) -> None:
+    print(f"packmul: {printable(text)}", file=sys.stderr)
 
 
 def size(count: float) -> str:

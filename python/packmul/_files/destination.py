@@ -1,134 +1,211 @@
-"""An output folder that appears whole or not at all, and replaces only what it may."""
+"""An output folder that gets a whole model or none, and loses nothing but the model it had."""
 
 import contextlib
+import errno
 import fcntl
-import glob
+import filecmp
+import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from packmul._files import folder
+from packmul._files import folder, swap
+from packmul._files.ownership import holds_model, obstacle, own_files
 
-# Files that belong to whichever model is in a folder.
-_MODEL_FILES = (
-    *("config.json", "generation_config.json", "model*.safetensors", folder.INDEX),
-    *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "chat_template.*"),
-)
+WORK = ".packmul-partial"
 
 
-def check_destination(out: Path, source: Path | None, overwrite: bool) -> None:
-    """`source` is None until the input has been downloaded, and then this is called again."""
-    if source is not None and out.is_dir() and _holds(out, source):
-        raise ValueError(f"{out} holds the input; write somewhere else")
-    _recover(out.resolve())
-    if not out.exists():
-        return
-    if not out.is_dir():
-        raise FileExistsError(f"{out} exists and is not a folder")
-    if any(out.iterdir()):
-        if not (out / "config.json").exists() or not any(out.glob("model*.safetensors")):
-            raise FileExistsError(f"{out} exists and holds something other than a model")
-        if not overwrite:
-            raise FileExistsError(f"{out} exists; give --overwrite to replace it")
-        if source is not None and (other := _stranger(out, source)):
+@dataclass
+class Destination:
+    path: Path
+    overwrite: bool
+    notes: list[str] = field(default_factory=list)  # on the files of others that were in the way
+
+    def check(self, source: Path | None) -> None:
+        """Refuses before any work is done. `source` is None until it has been downloaded."""
+        incoming = folder.side_files(source) if source else []
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise FileExistsError(f"{self.path} exists and is not a folder")
+        if (self.path / WORK).exists():
+            with _workplace(self.path):  # which clears up after a run that was killed
+                pass
+        if source is not None and self._endangers(source):
+            raise ValueError(f"{self.path} holds the input; write somewhere else")
+        self._replaced(source or self.path, incoming)
+
+    def _endangers(self, source: Path) -> bool:
+        """By identity, since a mount gives a folder a second name that no path resolves to."""
+        files = [*source.iterdir(), *(source / name for name in folder.side_files(source))]
+        with contextlib.suppress(ValueError, OSError):  # opening the input reports these
+            files += folder.weight_files(source)
+        files = [file for file in files if file.is_file()]
+        places = {source.resolve(), *(hop.parent for file in files for hop in _hops(file))}
+        if self.overwrite:
+            places |= {parent for place in places for parent in place.parents}
+        if any(map(self.path.samefile, places)):
+            return True
+        # A file may be mounted by itself. One with a hard link elsewhere would survive.
+        inputs = [status for file in files if (status := file.stat()).st_nlink == 1]
+        replaced = [(self.path / name).lstat() for name in own_files(self.path)]
+        return any(os.path.samestat(a, b) for a in inputs for b in replaced)
+
+    def _replaced(self, root: Path, incoming: Iterable[Path]) -> tuple[set[Path], set[Path]]:
+        """The files to delete, and those to keep under other names, to make way for `incoming`."""
+        out, is_model = self.path, holds_model(self.path)
+        if os.path.lexists(out / folder.CONFIG) and not is_model:
             raise FileExistsError(
-                f"{out} also holds {other}, which --overwrite would delete; move it, or write "
-                "somewhere else"
+                f"{out} holds something other than a model, to judge by its {folder.CONFIG}"
             )
+        if is_model and not self.overwrite:
+            raise FileExistsError(f"{out} holds a model; give --overwrite to replace it")
+        own = own_files(out)
+        deleted, renamed = (own, set()) if is_model else (set(), own)
+        for name in sorted(set(incoming) - own):
+            if found := obstacle(out, name):
+                raise FileExistsError(f"{found} is in the way of the model's {name}; move it")
+            if not _is_document(name) and _differs(out / name, root / name):
+                renamed.add(name)
+        if renamed and not self.overwrite:
+            raise FileExistsError(
+                f"{out / min(renamed)} is in the model's way; give --overwrite to have it renamed"
+            )
+        return deleted, renamed
 
-
-def _holds(out: Path, source: Path) -> bool:
-    """By identity, since a mount gives a folder a second name that no path resolves to."""
-    # A folder of links, such as a hub cache's, is also the files that they lead to.
-    places = {source.resolve(), *(p.resolve().parent for p in source.iterdir() if p.is_file())}
-    return any(out.samefile(each) for place in places for each in (place, *place.parents))
-
-
-def _stranger(out: Path, source: Path) -> Path | None:
-    """Something in `out` that is neither a model's own file nor due to be copied from `source`."""
-    copied = {path for file in folder.side_files(source) for path in (file, file.parent)}
-    for path in out.rglob("*"):
-        name = path.relative_to(out)
-        own = path.parent == out and path.is_file() and any(map(name.match, _MODEL_FILES))
-        if not own and name not in copied:
-            return name
-    return None
+    def _make_way(self, new: Path) -> set[Path]:
+        """The files that are to leave. Those that are not a model's come back under other names."""
+        out, incoming = self.path, folder.files_under(new)
+        deleted, renamed = self._replaced(new, incoming)
+        for name in sorted(set(incoming) - deleted - renamed):
+            if os.path.lexists(out / name):
+                if _differs(out / name, new / name):
+                    self.notes.append(f"kept {out / name}, and left out the input's {name}")
+                (new / name).unlink()
+        for name in sorted(renamed):
+            names = (f"{name}.old{i or ''}" for i in itertools.count())
+            spare = next(n for n in names if not any(os.path.lexists(f / n) for f in (out, new)))
+            if (out / name).exists():
+                _duplicate(out / name, new / spare)
+                self.notes.append(f"{out / name} was in the way, and is now {spare}")
+        return deleted | renamed
 
 
 @contextlib.contextmanager
-def all_or_nothing(out: Path) -> Iterator[Path]:
-    """A folder to fill, which replaces `out` if the block succeeds and vanishes if it does not."""
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    replaces = out.is_dir() and any(out.iterdir())
-    work = Path(tempfile.mkdtemp(prefix=_prefix(out), dir=out.parent))
-    with _claim(work):
-        try:
-            (work / "new").mkdir()
-            yield work / "new"
-            _sync(*(work / "new").rglob("*"), work / "new")
-            if replaces and out.exists():
-                out.rename(work / "old")
-            _put_in_place(work / "new", out)
-            _sync(out.parent)  # before the old model is deleted
-        finally:
-            _clear(work, out)
+def all_or_nothing(out: Path | Destination) -> Iterator[Path]:
+    """A folder to fill. Its files move to `out` if the block succeeds, and vanish if it does not.
 
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        # Some file systems can't sync a folder, and one may be writable but not readable.
-        with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
-            descriptor = os.open(path, os.O_RDONLY)
+    Given a plain path, they replace any model that is there.
+    """
+    to = out if isinstance(out, Destination) else Destination(out, overwrite=True)
+    try:
+        with _made(to.path.resolve()), _workplace(to.path) as work:
+            new = work / "new"
+            to._replaced(new, ())  # another run may have finished since the check
+            new.mkdir()
+            yield new
             try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-
-
-def _put_in_place(new: Path, out: Path) -> None:
-    try:
-        new.rename(out)
-    except OSError:
-        if not out.exists():
-            raise
-        aside = new.rename(tempfile.mkdtemp(prefix=f"{out.name}-", dir=out.parent))
-        raise FileExistsError(
-            f"{out} was made by something else meanwhile, so the result is in {aside}"
-        ) from None
-
-
-def _prefix(out: Path) -> str:
-    return f".{out.name}.partial-"
+                leaving = to._make_way(new)
+            except FileExistsError as error:  # it changed meanwhile, and the work may be hours'
+                aside = new.rename(tempfile.mkdtemp(prefix="packmul-", dir=to.path))
+                raise FileExistsError(f"{error}. The result is in {aside}") from None
+            swap.swap(work, leaving)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # which name no file
+            raise OSError(f"can't write to {to.path}: {error.strerror}") from None
+        raise
 
 
 @contextlib.contextmanager
-def _claim(work: Path) -> Iterator[bool]:
-    """Whether no living process has `work`. Where folders can't be locked, that is never known."""
-    descriptor = os.open(work, os.O_RDONLY)
+def _made(out: Path) -> Iterator[None]:
+    missing = [path for path in (out, *out.parents) if not path.exists()]
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            claimed = True
-        except OSError:
-            claimed = False
-        yield claimed
+        out.mkdir(parents=True, exist_ok=True)
+        for path in missing:
+            swap.sync_folder(path.parent)
+        yield
+    except BaseException:
+        for path in missing:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        raise
+
+
+@contextlib.contextmanager
+def _workplace(out: Path) -> Iterator[Path]:
+    """A hidden folder in `out`, which one run has at a time."""
+    work = out.resolve() / WORK
+    if not all(path.resolve().is_relative_to(work) for path in (work, *work.glob("*"))):
+        raise FileExistsError(f"{work} has a link that leads out of it; remove that")
+    try:
+        with _locked(work / "lock", out):
+            try:
+                swap.settle(work)
+                yield work
+            finally:
+                swap.settle(work)
     finally:
-        os.close(descriptor)
+        with contextlib.suppress(OSError):
+            work.rmdir()
 
 
-def _recover(out: Path) -> None:
-    """Clears up after a run that was killed."""
-    for work in out.parent.glob(f"{glob.escape(_prefix(out))}*"):
-        with contextlib.suppress(OSError), _claim(work) as abandoned:
-            if abandoned and any(work.iterdir()):  # an empty one may be about to be claimed
-                _clear(work, out)
+@contextlib.contextmanager
+def _locked(path: Path, out: Path) -> Iterator[None]:
+    """A file, since network file systems don't share their locks on folders."""
+    busy = f"another run is writing to {out}"
+    try:
+        path.parent.mkdir(exist_ok=True)
+        try:
+            file, is_new = path.open("x+b"), True
+        except FileExistsError:
+            file, is_new = path.open("r+b"), False
+    except FileNotFoundError:
+        raise FileExistsError(busy) from None
+    except OSError as error:
+        raise type(error)(f"can't write to {out}: {error.strerror}") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(busy) from None
+        except OSError:  # there are no locks here, so having made the file must serve
+            if not is_new:
+                raise FileExistsError(f"{busy}; if it was killed, delete {path}") from None
+        # The last holder may have deleted it since it was opened.
+        if not (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
+            raise FileExistsError(busy)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
-def _clear(work: Path, out: Path) -> None:
-    if (work / "old").exists() and not out.exists():
-        (work / "old").rename(out)
-    shutil.rmtree(work, ignore_errors=True)
+def _hops(file: Path) -> Iterator[Path]:
+    """`file`, and each name that it leads to if it is a link."""
+    while True:
+        file = file.parent.resolve() / file.name
+        yield file
+        if not file.is_symlink():
+            return
+        file = file.parent / file.readlink()
+
+
+def _is_document(name: Path) -> bool:
+    return name.suffix in (".md", ".txt") or name.name.startswith(("LICENSE", "NOTICE"))
+
+
+def _differs(present: Path, incoming: Path) -> bool:
+    if not present.is_file():
+        return os.path.lexists(present)
+    return not filecmp.cmp(present, incoming, shallow=False)
+
+
+def _duplicate(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copy2(source, target)

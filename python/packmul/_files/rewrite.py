@@ -1,6 +1,7 @@
 """Quantizing and converting checkpoints, file to file."""
 
 import shutil
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from packmul._arrays import FLOAT_NAMES
 from packmul._files import folder, slabs
 from packmul._files.architecture import module_of
 from packmul._files.checkpoint import Checkpoint
-from packmul._files.destination import all_or_nothing
+from packmul._files.destination import Destination, all_or_nothing
 from packmul._files.planning import Layer, Planner
 from packmul._files.progress import progress
 from packmul._files.slabs import Slab, Tensors
@@ -33,6 +34,7 @@ class Report:
     bytes_after: int = 0
     packed: set[str] = field(default_factory=set)
     floats: dict[str, str] = field(default_factory=dict)  # the reason for each
+    float_bytes: Counter[str] = field(default_factory=Counter)
     requantized: dict[str, str] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
     uncalibrated: dict[str, str] = field(default_factory=dict)
@@ -63,7 +65,9 @@ class Rewrite:
         self._float_linears: dict[str, None] = {}
         self._dtype: str | None = None
 
-    def quantize(self, out: Path, recipe: Recipe, calibrate: Calibrator | None = None) -> Report:
+    def quantize(
+        self, out: Destination, recipe: Recipe, calibrate: Calibrator | None = None
+    ) -> Report:
         if self._checkpoint.settings:
             raise ValueError(
                 f"{self.source} is already quantized ({self._checkpoint.dialect}); "
@@ -84,7 +88,7 @@ class Rewrite:
                 recipe.to_config() | ({"calibrated": True} if calibrate else {}),
             )
 
-    def convert(self, out: Path, fallback: Choice | None) -> Report:
+    def convert(self, out: Destination, fallback: Choice | None) -> Report:
         """`fallback` is for requantizing the weights that the target can't hold as they are."""
         settings = self._checkpoint.settings
         if not settings:
@@ -112,7 +116,7 @@ class Rewrite:
             writer.finish()
             folder.write_json(new / "config.json", self._config(recorded))
             for name in folder.side_files(self.source):
-                (new / name).parent.mkdir(exist_ok=True)
+                (new / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self.source / name, new / name)
         self._report.bytes_after = writer.nbytes
         return self._report
@@ -193,6 +197,7 @@ class Rewrite:
             raise ValueError(f"{slabs.label(weight.name, slab)}: there is a NaN at index {index}")
         if reason is not None:
             self._report.floats[weight.name] = reason
+            self._report.float_bytes[weight.name] += array.nbytes
         if self._architecture.role(weight.name, array.shape, False) in (Role.LINEAR, Role.HEAD):
             self._float_linears[module_of(weight.name)] = None
             if weight.name == "embed_out.weight":  # which Transformers renames

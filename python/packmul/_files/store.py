@@ -68,7 +68,8 @@ class Store:
 def _read_header(path: Path, raw: bool) -> dict[str, Stored]:
     """The library checks the file. It can only copy tensors out, so their places are read here."""
     try:
-        with safe_open(path, framework="np"):
+        # The library calls a file missing when it may not be read.
+        with path.open("rb"), safe_open(path, framework="np"):
             pass
     except SafetensorError as error:
         raise ValueError(
@@ -156,7 +157,7 @@ class ShardWriter:
         try:
             save_file(self._pending, path, metadata={"format": self._framework})
         except SafetensorError as error:
-            raise OSError(f"can't write the weights: {error}") from None
+            raise OSError(f"can't write the weights to {self._folder}: {error}") from None
         path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private
         self._shards.append(list(self._pending))
         self._pending, self._written = {}, self.nbytes

@@ -32,7 +32,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], where: object) -> None:
+        self._name = f"{where}: the model's chat template"
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
         )
@@ -46,7 +47,7 @@ class ChatTemplate:
         try:
             self._template = environment.from_string(source, names)
         except (jinja2.TemplateError, RecursionError) as error:
-            raise ValueError(f"the model's chat template is not valid: {error}") from None
+            raise ValueError(f"{self._name} is not valid: {error}") from None
 
     def render(self, messages: Sequence[Mapping[str, Any]], most_characters: int) -> str:
         """It stops early once it is past `most_characters`."""
@@ -57,5 +58,5 @@ class ChatTemplate:
                 if (length := length + len(piece)) > most_characters:
                     break
         except Exception as error:  # a template can raise whatever Python can
-            raise ValueError(f"the model's chat template failed: {error}") from None
+            raise ValueError(f"{self._name} failed: {error}") from None
         return "".join(pieces)

@@ -177,8 +177,9 @@ def generation_config(path: Path) -> dict[str, Any]:
 
 def _end_tokens(path: Path, blueprint: Blueprint) -> frozenset[int]:
     given = generation_config(path).get("eos_token_id")
+    file = path / ("config.json" if given is None else "generation_config.json")
     given = blueprint.config.get("eos_token_id") if given is None else given
     ids = given if isinstance(given, list) else [] if given is None else [given]
     if any(type(each) is not int for each in ids):
-        raise ValueError(f"{path}: eos_token_id must be a token id or a list, not {given!r}")
+        raise ValueError(f"{file}: eos_token_id must be a token id or a list, not {given!r}")
     return frozenset(ids)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
-from packmul._files.folder import read_json
+from packmul._files.folder import read_json, template_file
 from packmul._lm.settings import UnsupportedError
 from packmul._lm.tokenizer_config import configure
 
@@ -36,6 +36,7 @@ class Tokenizer:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{folder}/tokenizer_config.json is not valid: {error!r}") from None
         self._template_source = self._find_template(folder)
+        self._template_file = template_file(folder)
 
     @property
     def has_chat_template(self) -> bool:
@@ -73,7 +74,7 @@ class Tokenizer:
             raise ValueError("the model has no chat template, so a prompt must be text or ids")
         from packmul._lm.chat import ChatTemplate
 
-        return ChatTemplate(self._template_source, self._special_tokens)
+        return ChatTemplate(self._template_source, self._special_tokens, self._template_file)
 
     def _find_template(self, folder: Path) -> str:
         if (file := folder / "chat_template.jinja").is_file():

@@ -1,6 +1,7 @@
 """Quality against size."""
 
 import itertools
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ def check_path(path: Path) -> None:
         raise ValueError(f"the plot must be an .svg, .png or .pdf file, not {path}")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path.parent}, the folder for the plot, does not exist")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise PermissionError(f"can't write the plot to {path}")
 
 
 def save(panels: dict[str, list[Point]], path: Path) -> None:
