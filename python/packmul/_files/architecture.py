@@ -5,9 +5,14 @@ model, decodes any that it can't run packed, and fails if one has no place there
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from packmul._arrays import FLOAT_NAMES
+from packmul._dtypes import named
+from packmul._files import rearranged
 from packmul._recipe import Role
 
 _HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|(lm_head|predictions)\.decoder)|output")
@@ -17,33 +22,79 @@ _EXPERTS = re.compile(r".*\.experts\.(gate_up|up|down)_proj")
 # Transformers' Conv1D is a linear layer that stores [in, out].
 _CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)")
+# These hold their experts as [experts, in, out].
+_TRANSPOSED_EXPERTS = {
+    "aria",
+    "aria_text",
+    "gpt_oss",
+    "llama4",
+    "llama4_text",
+    "openai_privacy_filter",
+}
+LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
 def module_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
+def parts_of(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """A config, and those of its towers."""
+    yield config
+    for key, value in config.items():
+        if key.endswith("_config") and isinstance(value, dict):
+            yield from parts_of(value)
+
+
+def count_in(config: Mapping[str, Any], *keys: str) -> int:
+    """The first of these settings that is a number, or 0."""
+    return next((config[key] for key in keys if type(config.get(key)) is int), 0)
+
+
 class Architecture:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.model_type = str(config.get("model_type"))
         self.is_gpt_oss = self.model_type == "gpt_oss"
-        self._config = config
+        self.config = config
+        self.text_config: Mapping[str, Any] = config.get("text_config") or config
+        self.layers = count_in(self.text_config, *LAYER_COUNTS)
+        self.experts = count_in(self.text_config, *_EXPERT_COUNTS)
+        self.model_types = {str(part.get("model_type")) for part in parts_of(config)}
+        self.transposes_experts = bool(self.model_types & _TRANSPOSED_EXPERTS)
+        self._rearranged = rearranged.pattern_for(self.model_types)
 
-    def role(self, name: str, shape: tuple[int, ...], packed: bool) -> Role | None:
+    @property
+    def class_name(self) -> str:
+        names = self.config.get("architectures")
+        return str(names[0]) if isinstance(names, list) and names else ""
+
+    @property
+    def dtype(self) -> np.dtype[Any] | None:
+        declared = self.config.get("dtype") or self.config.get("torch_dtype")
+        return named(str(declared)) if declared in FLOAT_NAMES else None
+
+    def role(self, name: str, shape: tuple[int, ...]) -> Role | None:
         module = module_of(name)
-        if len(shape) == 3 and _EXPERTS.fullmatch(name):
-            return Role.EXPERTS if packed or self._knows_experts(name, shape) else None
+        if len(shape) == 3 and self.is_experts(name):
+            return Role.EXPERTS
         if len(shape) != 2 or not name.endswith(".weight"):
             return None
         if _HEAD.fullmatch(module):
             return Role.HEAD
         return Role.EMBEDDING if _EMBEDDING.fullmatch(module) else Role.LINEAR
 
+    def is_experts(self, name: str) -> bool:
+        return bool(_EXPERTS.fullmatch(name))
+
+    def is_rearranged(self, name: str) -> bool:
+        return bool(self._rearranged.fullmatch(name))
+
     def is_transposed(self, name: str) -> bool:
         """Whether the float form is [..., in, out]. Packed weights are always [..., out, in]."""
         if self.model_type in _CONV1D_MODELS:
             return name.endswith(".weight") and bool(_CONV1D.fullmatch(module_of(name)))
-        return self.is_gpt_oss and bool(_EXPERTS.fullmatch(name))
+        return self.transposes_experts and self.is_experts(name)
 
     def module_names(self, name: str) -> list[str]:
         """The names that a pattern may know a tensor's module by."""
@@ -65,14 +116,4 @@ class Architecture:
 
     @property
     def says_tied(self) -> bool:
-        return self._config.get("tie_word_embeddings") is True
-
-    def _knows_experts(self, name: str, shape: tuple[int, ...]) -> bool:
-        """Some files hold fused experts transposed, so the hidden size must be where expected."""
-        if self.is_gpt_oss:
-            return True
-        hidden_axis = 1 if name.endswith(".down_proj") else 2
-        return "text_config" not in self._config and (
-            not self.model_type.startswith("llama4")
-            and shape[hidden_axis] == self._config.get("hidden_size")
-        )
+        return self.config.get("tie_word_embeddings") is True

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,8 @@ from packmul._files.architecture import Architecture
 from packmul._files.config import check_config, check_shape
 from packmul._files.dialects import Entry, find_entries, quantization_of
 from packmul._files.store import Store
+from packmul._files.tools.mlx import reading as mlx_reading
+from packmul._files.tools.mlx.config import language_model_of, type_in_mlx
 from packmul._files.weight import Weight
 from packmul._tensor import QuantizedTensor, from_tensors
 
@@ -38,14 +39,16 @@ class Checkpoint:
         self.dialect: str = settings["quant_method"] if settings else "float"
         self.architecture = Architecture(config)
         self.store = Store(files, raw)
+        self.obstacle: str | None = None  # why the names and values may not be Transformers'
+        self.left_out: dict[str, str] = {}  # the reason for each
 
         entries = find_entries(self.store, settings)
         claimed = {key for entry in entries for key in entry.keys.values()}
         weights = [self._packed(entry) for entry in entries]
         weights += [self._float(name) for name in self.store.tensors if name not in claimed]
-        if self.dialect == "mlx" and self.architecture.model_type == "gpt2":
-            weights = [self._from_mlx_gpt2(weight) for weight in weights]
-        fused = experts.fuse(weights, self.architecture.is_gpt_oss)
+        if self.dialect == "mlx":
+            weights = self._from_mlx(weights)
+        fused = experts.as_in_models(weights, self.architecture)
         self.weights = sorted(fused, key=lambda weight: _in_order(weight.name))
 
     @property
@@ -103,18 +106,23 @@ class Checkpoint:
         coded = "scales" in tensors and tensors["scales"].dtype == np.uint8
         return "bfloat16" if coded else None
 
-    def _from_mlx_gpt2(self, weight: Weight) -> Weight:
-        """mlx-lm gives GPT-2 another prefix, and turns its Conv1D layers into linear ones."""
-        weight = replace(weight, name="transformer." + weight.name.removeprefix("model."))
-        if weight.packed or not self.architecture.is_transposed(weight.name):
-            return weight
-        read = weight.load
-        return replace(
-            weight,
-            load=lambda part=None: read().T[part or ...],
-            shape=weight.shape[::-1],
-            rearranged=True,
-        )
+    def _from_mlx(self, weights: list[Weight]) -> list[Weight]:
+        kind = self.architecture.model_type
+        self.obstacle = mlx_reading.obstacle(type_in_mlx(self.config), weights, self._has_model)
+        if mlx_reading.has_only_language_model(kind, weights):
+            if self._has_model:
+                self.obstacle = (
+                    f"this MLX checkpoint of {kind} has no vision tower that Transformers can run; "
+                    "`packmul convert --layout packmul` makes a model of its language model"
+                )
+            towers = [w for w in weights if not mlx_reading.in_language_model(w.name)]
+            self.left_out = {w.name: "only MLX's language model is read" for w in towers}
+            weights = [weight for weight in weights if weight.name not in self.left_out]
+            self.config = language_model_of(self.config)
+            self.architecture = Architecture(self.config)
+        if self.obstacle and self._has_model:
+            raise ValueError(self.obstacle)
+        return mlx_reading.restored(weights, self.architecture)
 
 
 def open_checkpoint(

@@ -3,30 +3,89 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from packmul._files import joining
+from packmul._files.architecture import Architecture, module_of
 from packmul._files.weight import Weight
-from packmul._tensor import QuantizedTensor, from_tensors
+from packmul._tensor import QuantizedTensor
 
 _SINGLE = re.compile(r"(.*)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.(weight)")
 _MLX_STACK = re.compile(
     r"(.*)\.(?:switch_mlp|experts)\.()(gate_proj|up_proj|down_proj)\.(weight|bias)"
 )
 _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_GRANITE = {
+    ".block_sparse_moe.input_linear.weight": ".block_sparse_moe.experts.gate_up_proj",
+    ".block_sparse_moe.output_linear.weight": ".block_sparse_moe.experts.down_proj",
+}
+_ARIA = {
+    ".experts.fc1.weight": ".experts.gate_up_proj",
+    ".experts.fc2.weight": ".experts.down_proj",
+}
+# Stacks that have other names in files than in models.
+_STORED_NAMES = {
+    **dict.fromkeys(("granitemoe", "granitemoeshared", "granitemoehybrid"), _GRANITE),
+    **dict.fromkeys(("aria", "aria_text"), _ARIA),
+}
 
 
-def fuse(weights: Sequence[Weight], gpt_oss: bool) -> Iterator[Weight]:
-    """The same weights, with each block's experts as `gate_up_proj` and `down_proj`.
+def as_in_models(weights: Sequence[Weight], architecture: Architecture) -> list[Weight]:
+    """The same weights, with each block's experts as `gate_up_proj` and `down_proj`."""
+    for kind in architecture.model_types & _STORED_NAMES.keys():
+        for stored, own in _STORED_NAMES[kind].items():
+            weights = [replace(w, name=w.name.replace(stored, own)) for w in weights]
+    if architecture.model_types & {"qwen3_vl_moe", "qwen3_vl_moe_text"}:
+        # Its files come either way round.
+        turned = {module_of(up.name) for up, down in _pairs(weights) if _is_turned(up, down)}
+        weights = [w.transposed() if module_of(w.name) in turned else w for w in weights]
+    return list(_fuse(weights, architecture))
 
-    gpt-oss interleaves the outputs of gate and up, has biases, and transposes its floats.
+
+def misfits(weights: Sequence[Weight], architecture: Architecture) -> set[str]:
+    """The float stacks whose inputs are not known to lie where the model is taken to have them.
+
+    A square stack can't tell by its own shape, but a block's two are never both square.
     """
+
+    def shape_of(stack: Weight) -> tuple[int, ...]:
+        shape = stack.logical_shape()[1:]
+        return shape[::-1] if architecture.transposes_experts and not stack.packed else shape
+
+    stacks = {w.name for w in weights if not w.packed and architecture.is_experts(w.name)}
+    widths = [architecture.text_config.get(key) for key in ("hidden_size", "moe_latent_size")]
+    for up, down in _pairs(weights):
+        if up.name in stacks or down.name in stacks:
+            first, second = shape_of(up), shape_of(down)
+            gated = up.name.endswith(".gate_up_proj")
+            fits = len(second) == 2 and first == (second[1] * (1 + gated), second[0])
+            if fits and (gated or second[0] in widths):
+                stacks -= {up.name, down.name}
+    return stacks
+
+
+def _pairs(weights: Sequence[Weight]) -> Iterator[tuple[Weight, Weight]]:
+    named = {weight.name: weight for weight in weights}
+    for name, up in named.items():
+        down = named.get(f"{module_of(name)}.down_proj")
+        if down and name.endswith((".experts.gate_up_proj", ".experts.up_proj")):
+            yield up, down
+
+
+def _is_turned(up: Weight, down: Weight) -> bool:
+    return len(down.shape) == 3 and up.shape[1:] == (down.shape[2], 2 * down.shape[1])
+
+
+def _fuse(weights: Sequence[Weight], architecture: Architecture) -> Iterator[Weight]:
     blocks: dict[tuple[str, str], dict[str, dict[str, Weight]]] = defaultdict(
         lambda: defaultdict(dict)
     )
     for weight in weights:
-        if found := _SINGLE.fullmatch(weight.name) or _MLX_STACK.fullmatch(weight.name):
+        found = _SINGLE.fullmatch(weight.name) or _MLX_STACK.fullmatch(weight.name)
+        if found and not architecture.is_rearranged(weight.name):
             block, index, projection, kind = found.groups()
             blocks[block, "_bias" * (kind == "bias")][_MIXTRAL.get(projection, projection)][
                 index
@@ -37,17 +96,33 @@ def fuse(weights: Sequence[Weight], gpt_oss: bool) -> Iterator[Weight]:
         gated = "gate_proj" in projections
         first = ("gate_up_proj", ["gate_proj", "up_proj"]) if gated else ("up_proj", ["up_proj"])
         count = max(map(len, projections.values()))
+        some = next(piece for pieces in projections.values() for piece in pieces.values())
         for name, sources in (first, ("down_proj", ["down_proj"])):
-            indices = [""] if "" in projections[sources[0]] else map(str, range(count))
-            try:
-                pieces = [projections[source][index] for index in indices for source in sources]
-            except KeyError:
-                raise ValueError(f"{block}: some experts' part of {name} is missing") from None
-            yield _fused(f"{block}.experts.{name}{suffix}", pieces, len(sources), gpt_oss)
+            indices = map(str, range(count)) if _SINGLE.fullmatch(some.name) else [""]
+            wanted = [(index, source) for index in indices for source in sources]
+            for index, source in wanted:
+                if index not in projections[source]:
+                    raise ValueError(f"{_name_like(some.name, index, source)} is missing")
+            pieces = [projections[source][index] for index, source in wanted]
+            yield _fused(f"{block}.experts.{name}{suffix}", pieces, len(sources), architecture)
 
 
-def _fused(name: str, pieces: Sequence[Weight], per_expert: int, gpt_oss: bool) -> Weight:
-    """`pieces` go expert by expert, gate before up, unless each is already a stack."""
+def _name_like(name: str, index: str, projection: str) -> str:
+    """What the files that have the piece `name` would call another."""
+    *path, own, kind = name.split(".")
+    if own in _MIXTRAL:
+        projection = next(key for key in _MIXTRAL if _MIXTRAL[key] == projection)
+    return ".".join([*path[:-1], index or path[-1], projection, kind])
+
+
+def _fused(
+    name: str, pieces: Sequence[Weight], per_expert: int, architecture: Architecture
+) -> Weight:
+    """`pieces` go expert by expert, gate before up, unless each is already a stack.
+
+    gpt-oss interleaves the outputs of gate and up, and has biases.
+    """
+    turned = architecture.transposes_experts
     keys = tuple(key for piece in pieces for key in piece.keys)
     first = pieces[0]
     if any((piece.shape, piece.dtype) != (first.shape, first.dtype) for piece in pieces):
@@ -71,26 +146,14 @@ def _fused(name: str, pieces: Sequence[Weight], per_expert: int, gpt_oss: bool) 
                 raise ValueError(f"{name}: the experts' tensors differ in shape")
             joined[slice(None) if stacked else i // per_expert, i % per_expert] = array
         assert joined is not None
-        ordered = joined.swapaxes(1, 2) if gpt_oss else joined
+        ordered = joined.swapaxes(1, 2) if architecture.is_gpt_oss else joined
         return ordered.reshape(len(joined), -1, joined.shape[-1])
 
     def load_packed(part: slice | None = None) -> QuantizedTensor:
         parts = list(chosen(part))
         if len(parts) == 1 and stacked:
             return parts[0]  # type: ignore[no-any-return]
-        kind = (parts[0].format, parts[0].group_size)
-        try:
-            tensors = [q.to_tensors("mlx") for q in parts]
-        except ValueError:
-            tensors = []
-        alike = all((q.format, q.group_size) == kind for q in parts)
-        if not (tensors and alike) or any("global_scale" in each for each in tensors):
-            raise ValueError(
-                f"{name}: separately packed experts can be fused only if they share one of MLX's "
-                f"formats and have no tensor scale; the first is {parts[0]!r}"
-            )
-        fused = {key: join((each[key] for each in tensors), part) for key in tensors[0]}
-        return from_tensors("mlx", fused, *kind, dtype=parts[0].dtype)
+        return joining.packed(name, parts, lambda arrays: join(arrays, part))
 
     def sliced_shape() -> tuple[int, ...]:
         shape = first.sliced_shape()
@@ -107,11 +170,11 @@ def _fused(name: str, pieces: Sequence[Weight], per_expert: int, gpt_oss: bool) 
     def load_floats(part: slice | None = None) -> Any:
         if is_bias:
             return join((bias[..., None] for bias in chosen(part)), part)[..., 0]
-        return join(chosen(part), part).mT if gpt_oss else join(chosen(part), part)
+        return join(chosen(part), part).mT if turned else join(chosen(part), part)
 
     count = first.shape[0] if stacked else len(pieces) // per_expert
     outputs, *inputs = first.shape[stacked:]
-    shape = (per_expert * outputs, *inputs)[:: -1 if gpt_oss else 1]
+    shape = (per_expert * outputs, *inputs)[:: -1 if turned else 1]
     return Weight(name, keys, load_floats, (count, *shape), first.dtype, rearranged=True)
 
 
@@ -119,9 +182,6 @@ def mlx_stacks(name: str, array: Any, gpt_oss: bool) -> dict[str, Any]:
     """The reverse: an `[experts, out, ...]` array, cut among the modules that MLX has."""
     block, _, projection = name.removesuffix("_bias").rpartition(".experts.")
     parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
-    if gpt_oss:
-        return {
-            f"{block}.experts.{part}": array[:, i :: len(parts)] for i, part in enumerate(parts)
-        }
-    halves = np.split(array, len(parts), 1)
+    step = len(parts)
+    halves = [array[:, i::step] for i in range(step)] if gpt_oss else np.split(array, step, 1)
     return {f"{block}.switch_mlp.{part}": half for part, half in zip(parts, halves, strict=True)}

@@ -1,5 +1,6 @@
 """Deciding, from a checkpoint alone, which of its float weights are packed, and how."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packmul._arrays import FLOAT_NAMES
-from packmul._files import slabs
+from packmul._files import experts, slabs
 from packmul._files.checkpoint import Checkpoint
 from packmul._files.slabs import Slab
 from packmul._files.weight import Weight
@@ -41,7 +42,8 @@ class Layer:
 class Planner:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._architecture = checkpoint.architecture
-        self.dropped: dict[str, str] = {}  # the reason for each
+        self._misfits = experts.misfits(checkpoint.weights, self._architecture)
+        self.dropped = dict(checkpoint.left_out)  # the reason for each
         self.tied = self._find_tie(checkpoint.weights)
         for weight in checkpoint.weights:
             if self._architecture.is_stale_mask(weight.name):
@@ -55,9 +57,13 @@ class Planner:
         refusal: Callable[[str, Role], str | None] = lambda name, role: None,
     ) -> Layer | str:
         """How a weight is to be packed, or the reason that it stays in float."""
-        role = self._architecture.role(weight.name, weight.shape, packed=False)
+        role = self._architecture.role(weight.name, weight.shape)
         if role is None or str(weight.dtype) not in FLOAT_NAMES:
             return _why_not_a_layer(weight)
+        if self._architecture.is_rearranged(weight.name):
+            return "Transformers splits or rearranges it as it loads, which it does only to floats"
+        if weight.name in self._misfits:
+            return "experts whose shapes don't show which axis is the input"
         turned = self._architecture.is_transposed(weight.name)
         shape = (*weight.shape[:-2], *weight.shape[:-3:-1]) if turned else weight.shape
         choice = refusal(weight.name, role) or recipe.choose(self.names(weight), role, shape[-1])
@@ -78,7 +84,7 @@ class Planner:
         return array.swapaxes(-1, -2) if self._architecture.is_transposed(weight.name) else array
 
     def role_by_name(self, weight: Weight) -> Role | None:
-        return self._architecture.role(weight.name, (0, 0), weight.packed)
+        return self._architecture.role(weight.name, (0, 0))
 
     def names(self, weight: Weight) -> list[str]:
         names = self._architecture.module_names(weight.name)
@@ -102,4 +108,9 @@ def _why_not_a_layer(weight: Weight) -> str:
         return f"its type is {weight.dtype}"
     if len(weight.shape) < 2:
         return "a vector, such as a norm or a bias"
-    return "not the weight of a linear layer, an embedding or experts"
+    stacked = len(weight.shape) == 3 and re.search(r"experts|moe|(in|out)put_linear", weight.name)
+    if stacked or re.search(r"experts\.mlp\.[wv]\d$", weight.name):  # DBRX's are one tall matrix
+        return "experts in an arrangement of this model's own"
+    if len(weight.shape) > 2 and weight.name.endswith(".weight"):
+        return "it has more axes than a matrix, as a convolution does"
+    return "a parameter that the model uses directly, not a layer's weight"

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packmul._arrays import FLOAT_NAMES
-from packmul._files import folder, slabs
+from packmul._files import completeness, folder, slabs
 from packmul._files.architecture import module_of
 from packmul._files.checkpoint import Checkpoint
 from packmul._files.destination import Destination, all_or_nothing
@@ -19,7 +19,7 @@ from packmul._files.planning import Layer, Planner
 from packmul._files.progress import progress
 from packmul._files.slabs import Slab, Tensors
 from packmul._files.store import ShardWriter
-from packmul._files.targets import Target
+from packmul._files.target import Target
 from packmul._files.weight import Weight
 from packmul._functions import dequantize
 from packmul._recipe import Choice, Recipe, Role
@@ -57,35 +57,50 @@ class Rewrite:
     """One pass over a checkpoint, holding a shard, and a weight or a slab of one, at a time."""
 
     def __init__(self, source: Path, checkpoint: Checkpoint, target: Target) -> None:
+        if checkpoint.obstacle:
+            raise ValueError(f"{source}: {checkpoint.obstacle}")
         self.source, self._checkpoint, self._target = source, checkpoint, target
         self._architecture = checkpoint.architecture
+        if missing := completeness.missing(checkpoint.weights, self._architecture):
+            raise ValueError(f"{source} lacks {missing}")
         self._planner = Planner(checkpoint)
-        self._weights = self._planner.weights
-        self._report = Report(checkpoint.nbytes, dropped=self._planner.dropped)
+        omitted = {w.name: why for w in self._planner.weights if (why := target.omission(w.name))}
+        self._weights = [weight for weight in self._planner.weights if weight.name not in omitted]
+        target.begin([weight.name for weight in self._weights])
+        self._report = Report(checkpoint.nbytes, dropped=self._planner.dropped | omitted)
         self._float_linears: dict[str, None] = {}
         self._dtype: str | None = None
 
     def quantize(
         self, out: Destination, recipe: Recipe, calibrate: Calibrator | None = None
     ) -> Report:
-        if self._checkpoint.settings:
+        """Packs what is in float. What is packed already keeps its codes and scales."""
+        self._check_holds(recipe.linear)
+        recipe.check_patterns(
+            [name for weight in self._planner.weights for name in self._planner.names(weight)]
+        )
+        plan = {
+            weight.name: self._planned(weight, recipe)
+            for weight in self._weights
+            if not weight.packed
+        }
+        layers = [layer for layer in plan.values() if isinstance(layer, Layer)]
+        settings = self._checkpoint.settings or {}
+        if settings and not any(map(self._fits, layers)):
             raise ValueError(
                 f"{self.source} is already quantized ({self._checkpoint.dialect}); "
                 "`packmul convert` changes its layout"
             )
-        self._check_holds(recipe.linear)
-        recipe.check_patterns(
-            [name for weight in self._weights for name in self._planner.names(weight)]
-        )
-        plan = {weight.name: self._planned(weight, recipe) for weight in self._weights}
-        layers = [layer for layer in plan.values() if isinstance(layer, Layer)]
+        recorded = recipe.to_config() | ({"calibrated": True} if calibrate else {})
+        if settings.get("precision"):
+            recorded["precision"] = settings["precision"]
         with all_or_nothing(out) as new:  # first, so that a bad place to write costs no work
             rounded = calibrate(layers) if calibrate else Rounded()
             self._report.uncalibrated = rounded.uncalibrated
             return self._write(
                 new,
-                lambda weight: self._quantized(weight, plan[weight.name], rounded),
-                recipe.to_config() | ({"calibrated": True} if calibrate else {}),
+                lambda weight: self._quantized(weight, plan.get(weight.name), rounded),
+                recorded,
             )
 
     def convert(self, out: Destination, fallback: Choice | None) -> Report:
@@ -128,13 +143,15 @@ class Rewrite:
             self._check_holds(layer.choice, weight.name)
         return layer
 
-    def _quantized(self, weight: Weight, layer: Layer | str, rounded: Rounded) -> _Work:
+    def _quantized(self, weight: Weight, layer: Layer | str | None, rounded: Rounded) -> _Work:
+        if layer is None:
+            return self._converted(weight, None)
         if isinstance(layer, str):
             return self._copied(weight, layer)
         calibrated = rounded.weights.pop(layer.name, None)
         choice = layer.choice
         pieces: list[Slab] = [None]
-        if calibrated is None:
+        if calibrated is None and self._target.takes_slabs(weight.name):
             choice, pieces = layer.prepared()
 
         def make(slab: Slab) -> Tensors:
@@ -157,13 +174,14 @@ class Rewrite:
             return self._copied(weight, None)
         shape = weight.sliced_shape()
         splits = shape and self._planner.slices_alike(weight, shape)
+        splits = splits and self._target.takes_slabs(weight.name)
         splits = splits and (fallback is None or slabs.can_quantize(fallback, shape))
         pieces = slabs.cut(shape) if splits else [None]
         return pieces, lambda slab: self._repacked(weight, slab, fallback)
 
     def _repacked(self, weight: Weight, slab: Slab, fallback: Choice | None) -> Tensors:
         q = weight.load(slab)
-        role = self._architecture.role(weight.name, q.shape, packed=True)
+        role = self._architecture.role(weight.name, q.shape)
         reason = self._target.refusal(weight.name, role)
         if reason is None:
             try:
@@ -171,7 +189,9 @@ class Rewrite:
             except ValueError as error:
                 reason = str(error)
             if fallback is None and role not in _SMALL_ROLES:
-                raise ValueError(f"{weight.name}: {reason}; --requantize rounds it again")
+                raise ValueError(
+                    f"{weight.name}: {reason}; --requantize rounds it again, in `packmul convert`"
+                )
         values = dequantize(q)
         if fallback and role not in _SMALL_ROLES and not self._target.refusal(weight.name, role):
             again = fallback.apply(slabs.label(weight.name, slab), values)
@@ -198,7 +218,7 @@ class Rewrite:
         if reason is not None:
             self._report.floats[weight.name] = reason
             self._report.float_bytes[weight.name] += array.nbytes
-        if self._architecture.role(weight.name, array.shape, False) in (Role.LINEAR, Role.HEAD):
+        if self._architecture.role(weight.name, array.shape) in (Role.LINEAR, Role.HEAD):
             self._float_linears[module_of(weight.name)] = None
             if weight.name == "embed_out.weight":  # which Transformers renames
                 self._float_linears["lm_head"] = None
@@ -212,7 +232,15 @@ class Rewrite:
         if self._dtype and not (config.get("dtype") or config.get("torch_dtype")):
             config["dtype"] = self._dtype  # or Transformers would guess it from some scales
         float_linears = list(self._float_linears) + ["lm_head"] * (self._planner.tied is not None)
-        return config | self._target.config(recorded, float_linears)
+        return self._target.adapted(config) | self._target.config(recorded, float_linears)
+
+    def _fits(self, layer: Layer) -> bool:
+        """Whether the target can hold rows of its length."""
+        try:
+            self._target.export(layer.choice.apply("", np.ones((2, layer.shape[-1]), np.float32)))
+        except ValueError:
+            return False
+        return True
 
     def _check_holds(self, choice: Choice, name: str | None = None) -> None:
         """Refuse a format that the target can't hold in any shape."""

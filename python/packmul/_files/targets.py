@@ -1,64 +1,18 @@
 """Writing each tool's checkpoints: what it can pack, its names, its defaults and its config."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping
-from typing import Any, ClassVar
-
-from numpy.typing import NDArray
+from typing import Any
 
 from packmul import _core
-from packmul._files.architecture import Architecture, module_of
-from packmul._files.dialects import MLX_MODES
-from packmul._files.experts import mlx_stacks
+from packmul._files.architecture import module_of
 from packmul._files.slabs import Tensors
-from packmul._recipe import DEFAULT_EMBEDDING_FORMAT, DEFAULT_FORMAT, Choice, Role, is_router
-from packmul._tensor import QuantizedTensor, portable_tensors
+from packmul._files.target import Target
+from packmul._files.tools.mlx.writing import Mlx
+from packmul._recipe import Choice, Role, is_router
+from packmul._tensor import QuantizedTensor
 
-
-class Target:
-    """Our own layout, which holds everything. The others say how they differ."""
-
-    layout: ClassVar[str] = "packmul"
-    framework: ClassVar[str] = "pt"
-    default_format: ClassVar[str] = DEFAULT_FORMAT
-
-    def __init__(self, architecture: Architecture) -> None:
-        self.architecture = architecture
-        self.kinds: dict[str, tuple[str, int]] = {}  # each packed module's format and group size
-
-    @staticmethod
-    def defaults(format: str) -> dict[str, Any]:
-        """How the layout's own tool would quantize to `format`."""
-        return {}
-
-    @staticmethod
-    def embedding_choice(linear: Choice) -> Choice | None:
-        return Choice(DEFAULT_EMBEDDING_FORMAT)
-
-    def refusal(self, name: str, role: Role | None) -> str | None:
-        """Why this kind of weight can't be packed at all, if it can't."""
-        return None
-
-    def export(self, q: QuantizedTensor) -> Tensors:
-        """Raises ValueError if the layout can't hold `q`."""
-        return q.to_tensors(self.layout)
-
-    def packed(self, name: str, q: QuantizedTensor) -> Tensors:
-        return portable_tensors(name, self.export(q))
-
-    def floats(self, name: str, array: NDArray[Any]) -> Tensors:
-        """`array` is arranged as in Transformers."""
-        return {name: array}
-
-    def config(self, recorded: Mapping[str, Any], float_linears: list[str]) -> dict[str, Any]:
-        """The entries for config.json. `recorded` is what is known of how it was quantized."""
-        settings = {"quant_method": "packmul", "format_version": _core.LAYOUT_VERSION}
-        return {"quantization_config": {**recorded, **settings}}
-
-    def _by_module(self, module: str, q: QuantizedTensor, tensors: Tensors) -> Tensors:
-        self.kinds[module] = (q.format, q.group_size)
-        return {f"{module}.{part}": tensor for part, tensor in tensors.items()}
+__all__ = ["TARGETS", "Target"]
 
 
 class Float(Target):
@@ -69,63 +23,6 @@ class Float(Target):
 
     def config(self, recorded: Mapping[str, Any], float_linears: list[str]) -> dict[str, Any]:
         return {}
-
-
-class Mlx(Target):
-    layout = "mlx"
-    framework = "mlx"
-
-    @staticmethod
-    def defaults(format: str) -> dict[str, Any]:
-        method = {"method": "mlx"} if "mlx" in _core.find_format(format).methods else {}
-        return method | ({"tensor_scale": 1} if format == "nvfp4" else {})
-
-    @staticmethod
-    def embedding_choice(linear: Choice) -> Choice | None:
-        return linear
-
-    def export(self, q: QuantizedTensor) -> Tensors:
-        tensors = super().export(q)
-        if "global_scale" in tensors:
-            raise ValueError("mlx-lm's checkpoints have no place for nvfp4's tensor scale")
-        return tensors
-
-    def packed(self, name: str, q: QuantizedTensor) -> Tensors:
-        tensors = self.export(q)
-        if len(q.shape) != 3:
-            return self._by_module(module_of(self._renamed(name)), q, tensors)
-        result: Tensors = {}
-        for part, tensor in tensors.items():
-            for module, share in mlx_stacks(name, tensor, self.architecture.is_gpt_oss).items():
-                result |= self._by_module(module, q, {part: share})
-        return result
-
-    def floats(self, name: str, array: NDArray[Any]) -> Tensors:
-        if self.architecture.model_type == "gpt2":
-            return {
-                self._renamed(name): array.T if self.architecture.is_transposed(name) else array
-            }
-        is_bias = name.endswith("_proj_bias") and ".experts." in name
-        if is_bias or self.architecture.role(name, array.shape, packed=False) is Role.EXPERTS:
-            oriented = array.swapaxes(-1, -2) if self.architecture.is_transposed(name) else array
-            stacks = mlx_stacks(name, oriented, self.architecture.is_gpt_oss)
-            return {
-                f"{module}.{'bias' if is_bias else 'weight'}": a for module, a in stacks.items()
-            }
-        return {name: array}
-
-    def config(self, recorded: Mapping[str, Any], float_linears: list[str]) -> dict[str, Any]:
-        def spelled(format: str, group_size: int) -> dict[str, Any]:
-            mode = next((mode for mode in MLX_MODES if MLX_MODES[mode] == format), "affine")
-            return {"group_size": group_size, "bits": _core.find_format(format).bits, "mode": mode}
-
-        usual = Counter(self.kinds.values()).most_common(1)[0][0]
-        others = {module: spelled(*kind) for module, kind in self.kinds.items() if kind != usual}
-        return dict.fromkeys(("quantization", "quantization_config"), spelled(*usual) | others)
-
-    def _renamed(self, name: str) -> str:
-        gpt2 = self.architecture.model_type == "gpt2"
-        return "model." + name.removeprefix("transformer.") if gpt2 else name
 
 
 class _LinearOnly(Target):

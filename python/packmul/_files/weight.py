@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,3 +23,16 @@ class Weight:
     @property
     def packed(self) -> bool:
         return self.dtype is None
+
+    def logical_shape(self) -> tuple[int, ...]:
+        """Even if it is packed, when this may have to read it."""
+        return self.sliced_shape() or self.load().shape if self.packed else self.shape
+
+    def transposed(self) -> "Weight":
+        """These floats, with their last two axes swapped."""
+
+        def load(part: slice | None = None) -> Any:
+            return self.load(part).mT if len(self.shape) > 2 else self.load().T[part or ...]
+
+        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        return replace(self, load=load, shape=shape, rearranged=True)

@@ -10,6 +10,8 @@ from packmul._files import folder
 from packmul._files.config import check_config, refuse_code
 from packmul._files.dialects import quantization_of
 from packmul._files.store import Store
+from packmul._files.tools.mlx import config as mlx_config
+from packmul._files.tools.mlx import reading as mlx_reading
 from packmul._hf import quantizer as _registered  # noqa: F401
 from packmul._hf.config import PackmulConfig
 from packmul._hf.weights import spread_experts
@@ -96,8 +98,8 @@ def from_pretrained(
             vars(part).pop("quantization", None)
             vars(part).pop("quantization_config", None)
         config.quantization_config = settings
-        if (stored["quant_method"], config.model_type) == ("mlx", "gpt2"):
-            kwargs.setdefault("key_mapping", {r"^model\.": "transformer."})
+        if stored["quant_method"] == "mlx" and (rules := mlx_reading.renamings(config.model_type)):
+            kwargs["key_mapping"] = (kwargs.get("key_mapping") or {}) | dict(rules)
 
     wants_info = kwargs.pop("output_loading_info", False)
     with spread_experts(expert_parallel):
@@ -164,6 +166,8 @@ def _read_config(source: Any, finding: dict[str, Any]) -> Any:
     if not finding["trust_remote_code"]:
         refuse_code(fields, where)
     try:
+        if mlx_config.lost_its_towers(fields):
+            return transformers.AutoConfig.for_model(**mlx_config.language_model_of(fields))
         return transformers.AutoConfig.from_pretrained(source, **finding)
     except (ValueError, OSError):
         raise

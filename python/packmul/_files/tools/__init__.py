@@ -1,0 +1,1 @@
+"""What is particular to each tool whose checkpoints are read and written."""
