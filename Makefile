@@ -11,8 +11,9 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 SPARE_MODEL := openai-community/gpt2
 CXX_FILES := $(shell find include src bindings examples tests -name '*.cpp' -o -name '*.h')
 
-# A format or two for each decoder.
-SOME_FORMATS := affine4 int7 affine8 nf4 mxfp4 mxfp6_e2m3 mxfp8_e4m3 dynamic8
+# A format for each decoder, and for each type of scale.
+SOME_FORMATS := affine1 int2 affine3 affine4 int5 affine6 int7 affine8 nf4 mxfp4 nvfp4 \
+                mxfp6_e2m3 mxfp6_e3m2 mxfp8_e4m3 fp8_e5m2 dynamic8
 OLDEST_TRANSFORMERS := 5.17
 
 .PHONY: demo test test-cpu test-cuda-source test-metal-source test-isas test-sanitizers test-package
@@ -66,11 +67,13 @@ test-peers: $(BUILD)/installed $(VENV)/has-test $(VENV)/has-peers
 bench: $(BUILD)/installed $(VENV)/has-bench
 	python bench/run.py $(SUITES)
 
-lint: $(BUILD)/with-tests $(VENV)/has-lint
+lint: $(BUILD)/packmul-tests $(VENV)/has-lint
 	clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check
 	ruff check
 	mypy
+	lint-imports --no-cache
+	tests/gpu/compilers/tidy $(BUILD)
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
 	  xargs -n 1 -P "$$(getconf _NPROCESSORS_ONLN)" clang-tidy --quiet -p $(BUILD)
 

@@ -67,12 +67,17 @@ def _in_turn(
 
 
 def _packmul(variant: str, w: Floats, problem: Problem) -> Layer:
-    """FORMAT/PRECISION, at the format's default group size, with 16-bit affine scales."""
+    """FORMAT/PRECISION, at the format's default group size, with 16-bit affine scales.
+
+    `/nested` after that asks for double quantization, and `/ISA` for an instruction set.
+    """
     import packmul
 
-    format, precision = variant.split("/")
+    format, precision, *extras = variant.split("/")
+    packmul.set_isa(next((extra for extra in extras if extra != "nested"), None))
     packmul.set_num_threads(problem.threads)
-    tensors = packmul.quantize(w.astype(np.float16), format).to_tensors()
+    q = packmul.quantize(w.astype(np.float16), format, double_quant="nested" in extras)
+    tensors = q.to_tensors()
     weights = [packmul.from_tensors("packmul", tensors) for _ in range(problem.copies)]
     product = functools.partial(packmul.linear, precision=precision)
     return Layer(functools.partial(_in_turn, product, weights), weights[0].nbytes)

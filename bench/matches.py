@@ -111,6 +111,30 @@ def every_format() -> str:
     return f"{table(header, lines)}\n\nThe plain read ran at {rate('read:bytes') / 1e9:.1f} GB/s."
 
 
+def double_quantization() -> str:
+    precisions = ("fast", "exact")
+    names = [f"packmul:nf4/{each}{ending}" for each in precisions for ending in ("", "/nested")]
+    times = _race(names, (4096, 4096), ROWS)
+    lines = []
+    for each in precisions:
+        gains = [_speed_up(times, f"nf4/{each}/nested", [f"packmul:nf4/{each}"], n) for n in ROWS]
+        lines.append([f"`{each}`", *(ratio(gain or math.nan, 0.91) for gain in gains)])
+    return table(["Double-quantized `nf4` against plain", "1 row", "8 rows", "512 rows"], lines)
+
+
+def instruction_sets() -> str:
+    isas = [isa for isa in packmul.available_isas() if isa != "portable"]
+    kinds = ("affine4/fast", "nf4/fast", "affine8/fast", "affine4/exact")
+    names = [f"packmul:{kind}/{isa}" for kind in kinds for isa in isas]
+    times = _race(names, (4096, 4096), ROWS, rounds=3)
+
+    def cell(kind: str, isa: str) -> str:
+        return " / ".join(milliseconds(times[f"packmul:{kind}/{isa}", n].seconds) for n in ROWS)
+
+    lines = [[f"`{kind}`", *(cell(kind, isa) for isa in isas)] for kind in kinds]
+    return table(["Milliseconds at 1 / 8 / 512 rows", *isas], lines)
+
+
 def by_rows(picture: Path) -> str:
     import matplotlib.pyplot as plt
 

@@ -1,7 +1,8 @@
-"""The benchmarks. With no arguments it runs them all and rewrites the figures under docs/.
+"""The benchmarks. With no arguments it runs them all. Each prints a table, and keeps it and any
+plot in build/bench/.
 
-Targets live here, beside what is measured. A missed one is marked, and is not a failure: times on a
-shared machine move too much for that.
+Targets live here, in brackets beside what is measured. A missed one is marked, and is not a
+failure: times on a shared machine move too much for that.
 """
 
 import argparse
@@ -19,14 +20,16 @@ import quality
 import quantizing
 import size
 
-DOCS = Path(__file__).parents[1] / "docs"
+RESULTS = Path(__file__).parents[1] / "build" / "bench"
 
 SUITES: dict[str, Callable[[], str]] = {
     "layers": matches.against_peers,
     "shapes": lambda: matches.other_shapes((14336, 4096), (4096, 14336)),
     "small": lambda: matches.other_shapes((576, 1536)),
     "formats": matches.every_format,
-    "rows": lambda: matches.by_rows(DOCS / "speed.svg"),
+    "nested": matches.double_quantization,
+    "isas": matches.instruction_sets,
+    "rows": lambda: matches.by_rows(RESULTS / "speed.svg"),
     "overheads": matches.overheads,
     "decoding": decoding.against_llama_cpp,
     "starting": decoding.starting_and_sharing,
@@ -39,7 +42,7 @@ SUITES: dict[str, Callable[[], str]] = {
     "search-errors": quality.weight_errors,
     "search-speed": quantizing.searching,
     "search-formats": quality.every_format,
-    "quality": lambda: quality.real_models(DOCS / "quality.svg"),
+    "quality": lambda: quality.real_models(RESULTS / "quality.svg"),
 }
 
 
@@ -50,13 +53,11 @@ def main() -> None:
     if unknown := set(names) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}")
     machine = f"{harness.cpu_name()}, {harness.THREADS} threads, {packmul.available_isas()[0]}"
+    RESULTS.mkdir(parents=True, exist_ok=True)
     for name in names:
         text = f"{SUITES[name]()}\n\n<sub>{machine}</sub>"
         print(f"\n{text}\n", flush=True)
-        mark = f"<!-- {name} -->\n"
-        page = next(path for path in DOCS.glob("*.md") if mark in path.read_text())
-        before, start, rest = page.read_text().partition(mark)
-        page.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}")
+        (RESULTS / f"{name}.md").write_text(f"{text}\n")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@
 #include "encode/calibrated.h"
 #include "interruptible.h"
 #include "spec.h"
+#include "tensor/packed.h"
 
 namespace packmul::bindings {
 namespace {

@@ -9,9 +9,9 @@
 #include "cuda/compiler.h"
 #include "cuda/queue.h"
 #include "gpu/route.h"
-#include "layout/spec_record.h"
 #include "metal_queue.h"
 #include "names.h"
+#include "ops/checks.h"
 #include "ops/gpu/operations.h"
 #include "spec.h"
 
@@ -38,10 +38,11 @@ std::optional<ArrayView> in_of(const std::optional<Buffer>& buffer) {
   return buffer ? std::optional(in_of(*buffer)) : std::nullopt;
 }
 
-gpu::Resident resident(const Spec& spec, const Buffer& storage) {
+gpu::Resident resident(const TensorSpec& spec, const Buffer& storage) {
   const ArrayView bytes = in_of(storage);
-  check_storage(spec, element_count(bytes.shape) * size_of(bytes.dtype), bytes.data);
-  return {spec.geometry.get(), bytes.data};
+  detail::check_storage(*spec.geometry(), bytes.data,
+                        element_count(bytes.shape) * size_of(bytes.dtype));
+  return {spec.geometry().get(), bytes.data};
 }
 
 struct Gpu {
@@ -77,9 +78,9 @@ void bind_rounding(nb::class_<Gpu>& type) {
   type.def_static(
       "describe_quantized",
       [](const Buffer& w, std::string_view format, const QuantizeOptions& options) {
-        const detail::Geometry geometry(gpu::spec_of_quantized(in_of(w), format, options));
-        const Array text = detail::spec_record(geometry.spec).finish();
-        return std::tuple(std::string(text.data<char>(), text.size()), geometry.nbytes);
+        const TensorSpec spec(std::make_shared<const detail::Geometry>(
+            gpu::spec_of_quantized(in_of(w), format, options)));
+        return std::tuple(spec.text(), spec.nbytes());
       },
       "w"_a, "format"_a, "options"_a);
   type.def(
@@ -106,7 +107,7 @@ void bind_rounding(nb::class_<Gpu>& type) {
 void bind_operations(nb::class_<Gpu>& type) {
   type.def(
       "dequantize",
-      [](const Gpu& self, const Spec& spec, const Buffer& storage, const Buffer& out) {
+      [](const Gpu& self, const TensorSpec& spec, const Buffer& storage, const Buffer& out) {
         self.run([&](gpu::Queue& queue) {
           gpu::dequantize(queue, resident(spec, storage), out_of(out));
         });
@@ -114,7 +115,7 @@ void bind_operations(nb::class_<Gpu>& type) {
       "spec"_a, "storage"_a, "out"_a);
   type.def(
       "embedding",
-      [](const Gpu& self, const Buffer& ids, const Spec& spec, const Buffer& storage,
+      [](const Gpu& self, const Buffer& ids, const TensorSpec& spec, const Buffer& storage,
          const Buffer& out) {
         self.run([&](gpu::Queue& queue) {
           gpu::embedding(queue, in_of(ids), resident(spec, storage), out_of(out));
@@ -123,7 +124,7 @@ void bind_operations(nb::class_<Gpu>& type) {
       "ids"_a, "spec"_a, "storage"_a, "out"_a);
   type.def(
       "linear",
-      [](const Gpu& self, const Buffer& x, const Spec& spec, const Buffer& storage,
+      [](const Gpu& self, const Buffer& x, const TensorSpec& spec, const Buffer& storage,
          const std::optional<Buffer>& bias, std::string_view precision, const Buffer& out) {
         precision_named("linear", precision);
         self.run([&](gpu::Queue& queue) {
@@ -134,7 +135,7 @@ void bind_operations(nb::class_<Gpu>& type) {
       "x"_a, "spec"_a, "storage"_a, "bias"_a.none(), "precision"_a, "out"_a);
   type.def(
       "matmul",
-      [](const Gpu& self, const Buffer& x, const Spec& spec, const Buffer& storage,
+      [](const Gpu& self, const Buffer& x, const TensorSpec& spec, const Buffer& storage,
          std::string_view precision, const Buffer& out) {
         precision_named("matmul", precision);
         self.run([&](gpu::Queue& queue) {
@@ -145,10 +146,10 @@ void bind_operations(nb::class_<Gpu>& type) {
       "x"_a, "spec"_a, "storage"_a, "precision"_a, "out"_a);
   type.def(
       "plan",
-      [](const Gpu& self, const Spec& spec, int64_t rows, std::string_view dtype,
+      [](const Gpu& self, const TensorSpec& spec, int64_t rows, std::string_view dtype,
          std::string_view precision, std::string_view op) {
         return fields_of(self.run([&](gpu::Queue& queue) {
-          return gpu::plan(queue, *spec.geometry, rows, dtype_named(dtype),
+          return gpu::plan(queue, *spec.geometry(), rows, dtype_named(dtype),
                            precision_named("plan", precision), product_named(op));
         }));
       },
@@ -158,7 +159,7 @@ void bind_operations(nb::class_<Gpu>& type) {
 void bind_grouped(nb::class_<Gpu>& type) {
   type.def(
       "gmm",
-      [](const Gpu& self, const Buffer& lhs, const Spec* spec, const Buffer& rhs,
+      [](const Gpu& self, const Buffer& lhs, const TensorSpec* spec, const Buffer& rhs,
          const Buffer& group_sizes, bool transpose_rhs, int64_t group_offset,
          const std::optional<Buffer>& existing_out, const std::string& lhs_format,
          const std::string& rhs_format, std::string_view precision, const Buffer& out) {

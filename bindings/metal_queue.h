@@ -1,4 +1,4 @@
-// Metal's queue is PyTorch's, which only Python can reach. `host` is a `_torch.metal.Buffers`.
+// Metal's queue is PyTorch's, which only Python can reach. `host` is a `metal.Buffers`.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -10,6 +10,7 @@
 
 #include "arrays.h"
 #include "gpu/queue.h"
+#include "metal/backend.h"
 
 namespace packmul::bindings {
 
@@ -17,7 +18,7 @@ class MetalQueue final : public detail::gpu::Queue {
  public:
   explicit MetalQueue(nb::handle host) : host_(host) {}
 
-  detail::gpu::Backend backend() const override { return detail::gpu::Backend::kMetal; }
+  const detail::gpu::Backend& backend() const override { return detail::metal::backend(); }
   bool has_dense_product() override { return false; }
   void check_can_wait(std::string_view /*op*/, std::string_view /*why*/) override {}
   void* fault_word() override { return nullptr; }
@@ -39,7 +40,8 @@ class MetalQueue final : public detail::gpu::Queue {
     }
     nb::list buffers;
     for (const void* buffer : launch.buffers) buffers.append(number(buffer));
-    host_.attr("launch")(name, launch.blocks, launch.variant.threads(), launch.arguments, buffers);
+    host_.attr("launch")(name, launch.blocks, backend()[launch.variant.kind].threads,
+                         launch.arguments, buffers);
   }
 
   void read(void* host, const void* address, int64_t bytes) override {

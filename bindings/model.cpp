@@ -38,7 +38,7 @@ class Reader {
 
   void read(nb::handle from, lm::Weight& to) {
     if (nb::isinstance<nb::tuple>(from)) {
-      const auto [spec, bytes] = nb::cast<std::pair<Spec, Input>>(from);
+      const auto [spec, bytes] = nb::cast<std::pair<TensorSpec, Input>>(from);
       to = borrow(spec, held_.emplace_back(bytes));
     } else {
       read(from, to.emplace<ArrayView>());

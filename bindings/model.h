@@ -8,7 +8,7 @@
 namespace packmul::bindings {
 
 /// Reads dicts whose keys are the names of the fields. What they leave out keeps its default.
-/// A weight is an array, or a `Spec` and its bytes. `held` gets what must outlive the model.
+/// A weight is an array, or a `TensorSpec` and its bytes. `held` gets what must outlive the model.
 lm::Model read_model(const nb::dict& description, std::vector<Input>& held);
 
 }  // namespace packmul::bindings

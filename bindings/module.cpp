@@ -11,8 +11,10 @@
 #include "base/check.h"
 #include "calibration.h"
 #include "decoder.h"
+#include "format/rows.h"
 #include "gpu.h"
 #include "interruptible.h"
+#include "layout/packmul.h"
 #include "layout/spec_record.h"
 #include "names.h"
 #include "packmul/packmul.h"
@@ -37,21 +39,21 @@ std::optional<ArrayView> view_of(const std::optional<Input>& array) {
 
 using bindings::view_of;
 
+const detail::Spec& fields(const TensorSpec& spec) { return spec.geometry()->spec; }
+
 void bind_descriptions(nb::module_& m) {
-  nb::class_<Spec>(m, "Spec")
-      .def(
-          "__init__",
-          [](Spec* self, std::string_view text) {
-            const ArrayView record{text.data(), DType::kUInt8, {std::ssize(text)}};
-            new (self) Spec{std::make_shared<detail::Geometry>(detail::read_spec("spec", record))};
-          },
-          "text"_a)
-      .def_prop_ro("format", [](const Spec& s) { return s.fields().format->name; })
-      .def_prop_ro("shape", [](const Spec& s) { return s.fields().shape; })
-      .def_prop_ro("dtype", [](const Spec& s) { return name_of(s.fields().dtype); })
-      .def_prop_ro("group_size", [](const Spec& s) { return s.fields().group_size; })
-      .def_prop_ro("axis", [](const Spec& s) { return s.fields().axis; })
-      .def_prop_ro("double_quant", [](const Spec& s) { return s.fields().nested_group_size > 0; });
+  nb::class_<TensorSpec>(m, "Spec")
+      .def(nb::init<std::string_view>(), "text"_a)
+      .def_prop_ro("format", [](const TensorSpec& s) { return fields(s).format->name; })
+      .def_prop_ro("shape", &TensorSpec::shape)
+      .def_prop_ro("dtype", [](const TensorSpec& s) { return name_of(fields(s).dtype); })
+      .def_prop_ro("group_size", [](const TensorSpec& s) { return fields(s).group_size; })
+      .def_prop_ro("axis", [](const TensorSpec& s) { return fields(s).axis; })
+      .def_prop_ro("double_quant", [](const TensorSpec& s) { return fields(s).is_nested(); })
+      .def_prop_ro("layout_version",
+                   [](const TensorSpec& s) { return detail::layout_version(fields(s)); })
+      .def_prop_ro("slice_lengths",
+                   [](const TensorSpec& s) { return detail::slice_lengths(fields(s)); });
 
   nb::class_<Format>(m, "Format")
       .def_ro("name", &Format::name)
@@ -92,42 +94,65 @@ void bind_quantizing(nb::module_& m) {
       "x"_a, "grad"_a, "format"_a, "options"_a, "role"_a, "out"_a.noconvert(), Unlocked());
 }
 
+// The pieces are taken one at a time, so that Python may make each as it is wanted.
+template <bool Stacks>
+auto join(const nb::iterable& pieces, int64_t length) {
+  detail::Concatenation whole(length);
+  for (const nb::handle each : pieces) {
+    const auto [spec, bytes] = nb::cast<std::pair<TensorSpec, Input>>(each);
+    const QuantizedTensor piece = borrow(spec, bytes);
+    unlocked([&] { whole.add((Stacks ? detail::with_leading_axis(piece) : piece).packed()); });
+  }
+  return hand_over(whole.finish());
+}
+
+void bind_rows(nb::module_& m) {
+  m.def("concatenate", &join<false>, "pieces"_a, "length"_a);
+  m.def("stack", &join<true>, "pieces"_a, "length"_a);
+  m.def(
+      "take_rows",
+      [](const TensorSpec& spec, const Input& bytes, const std::vector<int64_t>& rows) {
+        return hand_over(unlocked([&] {
+          return detail::pack(
+              detail::take_rows(detail::unpack(borrow(spec, bytes).packed()), rows));
+        }));
+      },
+      "spec"_a, "storage"_a, "rows"_a);
+  m.def(
+      "only_matrix",
+      [](const TensorSpec& spec, const Input& bytes) {
+        return hand_over(unlocked([&] {
+          return detail::pack(
+              detail::without_leading_axis(detail::unpack(borrow(spec, bytes).packed())));
+        }));
+      },
+      "spec"_a, "storage"_a);
+}
+
 void bind_layouts(nb::module_& m) {
   m.def(
-      "concatenate",
-      [](const nb::iterable& slabs, int64_t length) {
-        std::optional<detail::Concatenation> whole;
-        for (const nb::handle each : slabs) {
-          const auto [spec, bytes] = nb::cast<std::pair<Spec, Input>>(each);
-          const QuantizedTensor slab = borrow(spec, bytes);
-          if (whole) {
-            whole->add(slab.packed());
-          } else {
-            whole.emplace(slab.packed(), length);
-          }
-        }
-        if (!whole) detail::fail("concatenate", "there are no slabs");
-        return hand_over(whole->finish());
-      },
-      "slabs"_a, "length"_a);
-  m.def(
       "codes",
-      [](const Spec& spec, const Input& bytes) { return to_numpy(borrow(spec, bytes).codes()); },
+      [](const TensorSpec& spec, const Input& bytes) {
+        return to_numpy(borrow(spec, bytes).codes());
+      },
       "spec"_a, "storage"_a);
   m.def(
       "scales",
-      [](const Spec& spec, const Input& bytes) { return to_numpy(borrow(spec, bytes).scales()); },
+      [](const TensorSpec& spec, const Input& bytes) {
+        return to_numpy(borrow(spec, bytes).scales());
+      },
       "spec"_a, "storage"_a);
   m.def(
       "offsets",
-      [](const Spec& spec, const Input& bytes) {
+      [](const TensorSpec& spec, const Input& bytes) {
         const std::optional<Array> offsets = borrow(spec, bytes).offsets();
         return offsets ? std::optional(to_numpy(*offsets)) : std::nullopt;
       },
       "spec"_a, "storage"_a);
   m.def(
       "to_tensors",
-      [](const Spec& spec, const Input& bytes, std::string_view layout, bool swizzled_scales) {
+      [](const TensorSpec& spec, const Input& bytes, std::string_view layout,
+         bool swizzled_scales) {
         std::map<std::string, NumPy> arrays;
         for (const auto& [name, tensor] :
              unlocked([&] { return to_tensors(borrow(spec, bytes), layout, {swizzled_scales}); })) {
@@ -156,14 +181,14 @@ void bind_layouts(nb::module_& m) {
 void bind_operations(nb::module_& m) {
   m.def(
       "dequantize",
-      [](const Spec& spec, const Input& bytes, const Output& out) {
+      [](const TensorSpec& spec, const Input& bytes, const Output& out) {
         dequantize(borrow(spec, bytes), view_of(out));
       },
       "spec"_a, "storage"_a, "out"_a.noconvert(), Unlocked());
   m.def(
       "linear",
-      [](const Input& x, const Spec& spec, const Input& bytes, const std::optional<Input>& bias,
-         std::string_view precision, const Output& out) {
+      [](const Input& x, const TensorSpec& spec, const Input& bytes,
+         const std::optional<Input>& bias, std::string_view precision, const Output& out) {
         linear(view_of(x), borrow(spec, bytes), view_of(out), view_of(bias),
                precision_named("linear", precision));
       },
@@ -171,20 +196,20 @@ void bind_operations(nb::module_& m) {
       Unlocked());
   m.def(
       "matmul",
-      [](const Input& x, const Spec& spec, const Input& bytes, std::string_view precision,
+      [](const Input& x, const TensorSpec& spec, const Input& bytes, std::string_view precision,
          const Output& out) {
         matmul(view_of(x), borrow(spec, bytes), view_of(out), precision_named("matmul", precision));
       },
       "x"_a, "spec"_a, "storage"_a, "precision"_a, "out"_a.noconvert(), Unlocked());
   m.def(
       "embedding",
-      [](const Input& ids, const Spec& spec, const Input& bytes, const Output& out) {
+      [](const Input& ids, const TensorSpec& spec, const Input& bytes, const Output& out) {
         embedding(view_of(ids), borrow(spec, bytes), view_of(out));
       },
       "ids"_a, "spec"_a, "storage"_a, "out"_a.noconvert(), Unlocked());
   m.def(
       "plan",
-      [](const Spec& spec, const Input& bytes, int64_t rows, std::string_view precision,
+      [](const TensorSpec& spec, const Input& bytes, int64_t rows, std::string_view precision,
          std::string_view op) {
         return fields_of(
             plan(borrow(spec, bytes), rows, precision_named("plan", precision), product_named(op)));
@@ -195,7 +220,7 @@ void bind_operations(nb::module_& m) {
 void bind_grouped(nb::module_& m) {
   m.def(
       "gmm",
-      [](const Input& lhs, const Spec* spec, const Input& rhs, const Input& group_sizes,
+      [](const Input& lhs, const TensorSpec* spec, const Input& rhs, const Input& group_sizes,
          bool transpose_rhs, int64_t group_offset, const std::optional<Input>& existing_out,
          const std::string& lhs_format, const std::string& rhs_format, std::string_view precision,
          const Output& out) {
@@ -256,6 +281,7 @@ NB_MODULE(_core, m) {
   bind_descriptions(m);
   bind_quantizing(m);
   bind_calibration(m);
+  bind_rows(m);
   bind_layouts(m);
   bind_operations(m);
   bind_grouped(m);

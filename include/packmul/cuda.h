@@ -9,29 +9,17 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string_view>
 
+#include "packmul/borrow.h"
+#include "packmul/cuda_stream.h"
 #include "packmul/grouped.h"
 #include "packmul/ops.h"
 #include "packmul/quantize.h"
 
-namespace packmul::detail {
-struct Geometry;
-}
-
 namespace packmul::cuda {
-
-struct Stream {
-  int device = 0;
-  /// A `cudaStream_t` of that device. Null is its default stream.
-  void* handle = nullptr;
-  /// Gives scratch memory, on a multiple of 256 bytes, that nothing else will use until the work of
-  /// the present call has run. By default it comes from CUDA's stream-ordered allocator.
-  std::function<void*(int64_t bytes)> allocate = nullptr;
-};
 
 /// An immutable `packmul::QuantizedTensor` on a GPU. Copies share it, and the last one must outlive
 /// the work that reads it.
@@ -44,15 +32,23 @@ class QuantizedTensor {
   const Format& format() const;
   const Shape& shape() const;
   int64_t nbytes() const;
+  TensorSpec spec() const { return TensorSpec(geometry_); }
+  /// The device's copy of `resident_bytes`.
+  const void* data() const { return bytes_.get(); }
 
  private:
   friend struct Access;
-  QuantizedTensor(std::shared_ptr<const detail::Geometry> geometry, int device);
+  QuantizedTensor(std::shared_ptr<const detail::Geometry> geometry, std::shared_ptr<void> bytes,
+                  int device);
 
   std::shared_ptr<const detail::Geometry> geometry_;
   std::shared_ptr<void> bytes_;
   int device_;
 };
+
+/// A tensor that reads `spec.nbytes()` of someone else's device memory, on a multiple of 16, and is
+/// valid for as long as they are.
+QuantizedTensor borrow(const TensorSpec& spec, const void* bytes, int device);
 
 /// Waits for the stream, and throws if any of its kernels met bad input.
 void synchronize(const Stream& stream);

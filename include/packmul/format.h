@@ -4,33 +4,40 @@
 #pragma once
 
 #include <array>
+#include <compare>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
+#include "packmul/kinds.h"
+
 namespace packmul {
 
-/// Formats of one family differ only in their elements, so they share scales and methods.
-enum class Family : uint8_t {
-  kAffine,    ///< A scale and an offset in the input's float type.
-  kInteger,   ///< A float32 scale.
-  kCodebook,  ///< A float32 scale, or an 8-bit one under double quantization.
-  kMx,        ///< An E8M0 scale: a power of two, or NaN.
-  kNvfp4,     ///< An E4M3 scale, times one float32 for the tensor.
-  kFp8,       ///< A float32 scale.
-};
-
-/// How a code becomes an entry of the table.
-enum class Element : uint8_t {
-  kUnsigned,   ///< The code itself.
-  kSigned,     ///< Two's complement, times `table[1]`.
-  kMinifloat,  ///< Sign, `exponent_bits` of exponent, fraction.
-  kListed,     ///< No rule: only the table says.
-};
+/// Formats of one family are rounded by the same methods.
+enum class Family : uint8_t { kAffine, kInteger, kCodebook, kMx, kNvfp4, kFp8 };
 
 /// As a group size: one group for the whole axis.
 inline constexpr int64_t kWholeRow = -1;
+
+/// As a super-group: one for the whole tensor, whose multiplier is a float32.
+inline constexpr int64_t kWholeTensor = -1;
+
+/// How each group's scale and offset are stored. Kernels read this, and never ask for a family.
+struct Scales {
+  ScaleType type = ScaleType::kFloat32;
+  int bits = 0;  ///< Of an integer scale.
+  /// How many groups share a *super scale*, which multiplies theirs: 0 for none, or `kWholeTensor`.
+  /// They are neighbours in a row. Under `kDynamic8` they run on from row to row, and one more
+  /// number, the tensor's, is added to every scale.
+  int64_t super_group = 0;
+  ScaleType super_type = ScaleType::kFloat32;
+  Offset offset = Offset::kNone;
+  int offset_bits = 0;  ///< Of a coded offset or a zero point.
+
+  auto operator<=>(const Scales&) const = default;
+};
 
 struct Format {
   std::string name;
@@ -41,9 +48,14 @@ struct Format {
   int64_t default_group_size = 0;
   float largest = 0;               ///< The greatest finite entry of the table.
   std::array<float, 256> table{};  ///< The first 2^bits entries count.
+  Scales scales = {};
+  std::optional<Scales> double_quant = std::nullopt;  ///< What that option gives it instead.
 
-  bool has_offset() const { return family == Family::kAffine; }
-  bool has_nan_scale() const { return family == Family::kMx || family == Family::kNvfp4; }
+  bool has_offset() const { return scales.offset != Offset::kNone; }
+  bool has_nan_scale() const {
+    return scales.type == ScaleType::kE8M0 || scales.type == ScaleType::kE4M3;
+  }
+  bool has_tensor_scale() const { return scales.super_group == kWholeTensor; }
 };
 
 std::span<const Format> formats();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "packmul/array.h"
+#include "packmul/borrow.h"
 #include "packmul/cuda.h"
 #include "packmul/decoder.h"
 #include "packmul/error.h"

@@ -33,6 +33,8 @@ def import_after(theirs: str, ours: str) -> None:
 
 
 class _Watcher(MetaPathFinder):
+    """wrapt has such a hook, but imports asyncio, which would add a quarter to our own import."""
+
     def __init__(self, theirs: str, ours: str) -> None:
         self._theirs, self._ours = theirs, ours
         self._searching = False

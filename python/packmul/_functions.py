@@ -1,21 +1,9 @@
-"""The array interface. Torch tensors go through registered operators, and come back as such."""
+"""The array interface. Each function checks its options, and leaves the rest to a front."""
 
-from typing import Any
-
-import numpy as np
-
-from packmul import _core
-from packmul._arrays import (
-    Array,
-    as_integers,
-    as_numpy,
-    float_name,
-    from_core,
-    is_on_gpu,
-    is_torch,
-    to_core,
-)
-from packmul._options import make_options, text
+from packmul._arrays import Array, as_integers, as_own
+from packmul._dtypes import float_name
+from packmul._fronts import front_of
+from packmul._options import FakeOptions, make_options, text
 from packmul._tensor import QuantizedTensor, check_quantized
 
 
@@ -47,25 +35,15 @@ def quantize(
     options = make_options(
         group_size, axis, method, double_quant, scale_rule, rounding, tensor_scale
     )
-    if is_on_gpu(w):
-        from packmul._torch import ops
-
-        return QuantizedTensor(*ops.quantize_on_gpu(w, format, options))
-    spec, storage = _core.quantize(to_core(w, "quantize: w"), format, options)
-    return QuantizedTensor(spec, from_core(storage, as_torch=is_torch(w)))
+    front = front_of(w)
+    return QuantizedTensor(*front.quantize(as_own(front, w, "quantize: w"), format, options))
 
 
 def dequantize(q: QuantizedTensor, dtype: object = None) -> Array:
     """Decode all of `q`, by default to the type that it came from."""
     check_quantized(q, "dequantize")
     name = None if dtype is None else float_name(dtype, "dequantize: dtype")
-    if is_torch(q._storage):
-        from packmul._torch import ops
-
-        return ops.dequantize(q._storage, q._spec, name)
-    out = np.empty(q.shape, name or q.dtype)
-    _core.dequantize(*q._handle(), to_core(out, "out"))
-    return out
+    return front_of(q._storage).dequantize(q._storage, q._spec, name)
 
 
 def linear(
@@ -77,48 +55,30 @@ def linear(
     """
     check_quantized(q, "linear")
     text(precision, "linear: precision")
-    if is_torch(x):
-        import packmul._torch.ops as ops  # several times quicker than the form with `from`
-
-        return ops.linear(x, ops.as_tensor(q._storage), q._spec, ops.as_tensor(bias), precision)
-    x = as_numpy(x, "linear: x")
-    spec, storage = q._handle()
-    values = to_core(x, "linear: x")
-    out = np.empty((*x.shape[:-1], spec.shape[0]), values.dtype)
-    bias = None if bias is None else to_core(bias, "linear: bias")
-    _core.linear(values, spec, storage, bias, precision, out)
-    return out if values is x else out.view(x.dtype)
+    front = front_of(x)
+    x, storage = as_own(front, x, "linear: x"), as_own(front, q._storage, "linear: the weight")
+    bias = None if bias is None else as_own(front, bias, "linear: bias")
+    return front.linear(x, storage, q._spec, bias, precision)
 
 
 def matmul(x: Array, q: QuantizedTensor, precision: str = "exact") -> Array:
     """`x @ W`, in the type of `x`. This is also the gradient of `linear`."""
     check_quantized(q, "matmul")
     text(precision, "matmul: precision")
-    if is_torch(x):
-        from packmul._torch import ops
-
-        return ops.matmul(x, ops.as_tensor(q._storage), q._spec, precision)
-    x = as_numpy(x, "matmul: x")
-    out = np.empty(x.shape[:-1] + q.shape[-1:], x.dtype)
-    _core.matmul(to_core(x, "matmul: x"), *q._handle(), precision, to_core(out, "out"))
-    return out
+    front = front_of(x)
+    x, storage = as_own(front, x, "matmul: x"), as_own(front, q._storage, "matmul: the weight")
+    return front.matmul(x, storage, q._spec, precision)
 
 
 def embedding(ids: Array, q: QuantizedTensor, dtype: object = None) -> Array:
     """`W[ids]`, decoding only those rows, by default to the type that `q` came from."""
     check_quantized(q, "embedding")
     name = None if dtype is None else float_name(dtype, "embedding: dtype")
-    if isinstance(ids, (list, tuple, int)) and is_torch(q._storage):
+    if isinstance(ids, (list, tuple, int)):
         ids = q._result(as_integers(ids, "embedding: ids"))
-    if is_torch(ids):
-        from packmul._torch import ops
-
-        return ops.embedding(ids, ops.as_tensor(q._storage), q._spec, name)
-    spec, storage = q._handle()
-    rows = as_integers(ids, "embedding: ids")
-    out = np.empty(rows.shape + q.shape[-1:], name or spec.dtype)
-    _core.embedding(to_core(rows, "embedding: ids"), spec, storage, to_core(out, "out"))
-    return out
+    front = front_of(ids)
+    storage = as_own(front, q._storage, "embedding: the table")
+    return front.embedding(as_own(front, ids, "embedding: ids"), storage, q._spec, name)
 
 
 def fake_quantize(
@@ -140,15 +100,6 @@ def fake_quantize(
     if role not in ("weight", "activation"):
         raise ValueError(f"fake_quantize: role must be 'weight' or 'activation', not {role!r}")
     text(format, "fake_quantize: format")
-    settings: tuple[Any, ...] = (format, group_size, axis, method, scale_rule, tensor_scale)
-    if is_torch(x):
-        from packmul._torch import simulation
-
-        return simulation.fake_quantize(x, *settings, role)
-    x = as_numpy(x, "fake_quantize: x")
-    out = np.empty(x.shape, x.dtype)
-    options = make_options(
-        group_size, axis, method, scale_rule=scale_rule, tensor_scale=tensor_scale
-    )
-    _core.fake_quantize(to_core(x, "fake_quantize: x"), format, options, to_core(out, "out"))
-    return out
+    options = FakeOptions(format, group_size, axis, method, scale_rule, tensor_scale, role)
+    front = front_of(x)
+    return front.fake_quantize(as_own(front, x, "fake_quantize: x"), options)

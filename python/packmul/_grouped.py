@@ -1,13 +1,11 @@
 """Grouped matrix products, for mixture-of-experts layers."""
 
 import operator
-from typing import Any
 
-import numpy as np
-
-from packmul import _core
-from packmul._arrays import Array, as_integers, as_numpy, float_name, is_torch, to_core
-from packmul._options import text
+from packmul._arrays import Array, as_own, as_own_indices
+from packmul._dtypes import float_name
+from packmul._fronts import front_of
+from packmul._options import GmmOptions, TgmmOptions, text
 from packmul._tensor import QuantizedTensor
 
 _GRADIENT_FORMATS = ("float", "fp8_e4m3", "fp8_e5m2", *(f"int{bits}" for bits in range(2, 9)))
@@ -51,33 +49,11 @@ def gmm(
         )
     spec, values = (rhs._spec, rhs._storage) if isinstance(rhs, QuantizedTensor) else (None, rhs)
     dtype = None if out_dtype is None else float_name(out_dtype, "gmm: out_dtype")
+    gradient = (grad_format or lhs_format or "float").lower()
+    formats = (lhs_format, rhs_format, None if gradient == "float" else gradient)
     offset = operator.index(group_offset)
-    if is_torch(lhs):
-        from packmul._torch import grouped
-
-        gradient = (grad_format or lhs_format or "float").lower()
-        formats = (lhs_format, rhs_format, None if gradient == "float" else gradient)
-        options = (bool(transpose_rhs), offset, *formats, precision, dtype)
-        return grouped.gmm(lhs, values, group_sizes, existing_out, spec, *options)
-
-    lhs, values = as_numpy(lhs, "gmm: lhs"), as_numpy(values, "gmm: rhs")
-    packed = rhs._handle()[0] if isinstance(rhs, QuantizedTensor) else None
-    shape = gmm_shape(lhs.shape, packed.shape if packed else values.shape, transpose_rhs)
-    out = np.empty(shape, dtype or lhs.dtype)
-    _core.gmm(
-        to_core(lhs, "gmm: lhs"),
-        packed,
-        to_core(values, "gmm: rhs"),
-        to_core(as_integers(group_sizes, "gmm: group_sizes"), "gmm: group_sizes"),
-        bool(transpose_rhs),
-        offset,
-        None if existing_out is None else to_core(existing_out, "gmm: existing_out"),
-        lhs_format or "",
-        rhs_format or "",
-        precision,
-        to_core(out, "out"),
-    )
-    return out
+    options = GmmOptions(spec, bool(transpose_rhs), offset, *formats, precision, dtype)
+    return front_of(lhs).gmm(*_operands("gmm", lhs, values, group_sizes, existing_out), options)
 
 
 def tgmm(
@@ -100,42 +76,18 @@ def tgmm(
         out_dtype: By default that of `lhs`.
     """
     dtype = None if out_dtype is None else float_name(out_dtype, "tgmm: out_dtype")
-    offset = operator.index(group_offset)
     count = None if num_actual_groups is None else operator.index(num_actual_groups)
-    if is_torch(lhs):
-        from packmul._torch import grouped
+    options = TgmmOptions(operator.index(group_offset), count, dtype)
+    return front_of(lhs).tgmm(*_operands("tgmm", lhs, rhs, group_sizes, existing_out), options)
 
-        return grouped.tgmm(lhs, rhs, group_sizes, existing_out, offset, count, dtype)
 
-    lhs, rhs = as_numpy(lhs, "tgmm: lhs"), as_numpy(rhs, "tgmm: rhs")
-    sizes = as_integers(group_sizes, "tgmm: group_sizes")
-    out = np.empty(tgmm_shape(lhs.shape, rhs.shape, sizes.size, count), dtype or lhs.dtype)
-    turned = not lhs.flags.c_contiguous
-    _core.tgmm(
-        to_core(lhs.T if turned else lhs, "tgmm: lhs"),
-        to_core(rhs, "tgmm: rhs"),
-        to_core(sizes, "tgmm: group_sizes"),
-        turned,
-        offset,
-        None if existing_out is None else to_core(existing_out, "tgmm: existing_out"),
-        to_core(out, "out"),
+def _operands(
+    op: str, lhs: Array, rhs: Array, sizes: Array, existing: Array | None
+) -> tuple[Array, Array, Array, Array | None]:
+    front = front_of(lhs)
+    return (
+        as_own(front, lhs, f"{op}: lhs"),
+        as_own(front, rhs, f"{op}: rhs"),
+        as_own_indices(front, sizes, f"{op}: group_sizes"),
+        None if existing is None else as_own(front, existing, f"{op}: existing_out"),
     )
-    return out
-
-
-def gmm_shape(lhs: Any, rhs: Any, transpose_rhs: bool) -> tuple[int, int]:
-    if len(lhs) != 2 or len(rhs) != 3:
-        raise ValueError(
-            f"gmm: lhs must have 2 axes and rhs 3, not shapes {list(lhs)} and {list(rhs)}"
-        )
-    return lhs[0], rhs[1 if transpose_rhs else 2]
-
-
-def tgmm_shape(lhs: Any, rhs: Any, groups: int, wanted: int | None) -> tuple[int, int, int]:
-    if len(lhs) != 2 or len(rhs) != 2:
-        raise ValueError(
-            f"tgmm: lhs and rhs must have 2 axes, not shapes {list(lhs)} and {list(rhs)}"
-        )
-    if wanted is not None and not 0 <= wanted <= groups:
-        raise ValueError(f"tgmm: num_actual_groups must be from 0 to {groups}, not {wanted}")
-    return groups if wanted is None else wanted, lhs[0], rhs[1]

@@ -1,9 +1,55 @@
 """Plain arguments, checked and in the forms that the C++ library takes."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 from packmul import _core
+from packmul._shapes import gmm_shape, parse_spec, tgmm_shape
+
+
+class FakeOptions(NamedTuple):
+    format: str
+    group_size: int | None
+    axis: int | None
+    method: str | None
+    scale_rule: str | None
+    tensor_scale: float | None
+    role: str
+
+    def for_core(self) -> _core.Options:
+        return make_options(
+            self.group_size,
+            self.axis,
+            self.method,
+            scale_rule=self.scale_rule,
+            tensor_scale=self.tensor_scale,
+        )
+
+
+class GmmOptions(NamedTuple):
+    spec: str | None  # if `rhs` is packed
+    transpose_rhs: bool
+    group_offset: int
+    lhs_format: str | None = None
+    rhs_format: str | None = None
+    grad_format: str | None = None
+    precision: str = "exact"
+    out_dtype: str | None = None
+
+    def rhs_shape(self, stored: Any) -> Any:
+        return parse_spec(self.spec).shape if self.spec else stored
+
+    def result_shape(self, lhs: Any, rhs: Any) -> tuple[int, int]:
+        return gmm_shape(lhs, self.rhs_shape(rhs), self.transpose_rhs)
+
+
+class TgmmOptions(NamedTuple):
+    group_offset: int
+    num_actual_groups: int | None
+    out_dtype: str | None
+
+    def result_shape(self, lhs: Any, rhs: Any, groups: int) -> tuple[int, int, int]:
+        return tgmm_shape(lhs, rhs, groups, self.num_actual_groups)
 
 
 def make_options(

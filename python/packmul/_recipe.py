@@ -36,7 +36,7 @@ _NARROWEST_ROW = 16
 Statistics: TypeAlias = tuple[Array, Array, Array]
 
 
-class Role(enum.Enum):
+class LayerKind(enum.Enum):
     LINEAR = "linear layer"
     EMBEDDING = "embedding"
     HEAD = "output head"
@@ -101,7 +101,7 @@ class Recipe:
         for pattern in self.overrides:
             self._override(pattern)
 
-    def choose(self, modules: Sequence[str], role: Role, inputs: int) -> Choice | str:
+    def choose(self, modules: Sequence[str], role: LayerKind, inputs: int) -> Choice | str:
         """The choice for a weight that `modules` share, or the reason that it stays in float."""
         for pattern in self.skip:
             if matches(pattern, modules):
@@ -115,7 +115,7 @@ class Recipe:
             return "a classifier's head"
         if inputs < _NARROWEST_ROW:
             return f"rows of {inputs} are too short to gain"
-        if role in (Role.LINEAR, Role.EXPERTS):
+        if role in (LayerKind.LINEAR, LayerKind.EXPERTS):
             return self._final(self.linear)
         if self.embedding is None:
             return f"no format is set for the {role.value}"

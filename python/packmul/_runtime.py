@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from packmul import _core
-from packmul._arrays import float_name, is_on_gpu
+from packmul._dtypes import float_name
+from packmul._fronts import front_of
 from packmul._options import text, whole_number
 from packmul._tensor import QuantizedTensor, check_quantized
 
@@ -34,11 +35,7 @@ def plan(
     name = float_name(q.dtype if dtype is None else dtype, "plan: dtype")
     rows = whole_number(rows, "plan: rows")
     precision, op = text(precision, "plan: precision"), text(op, "plan: op")
-    if is_on_gpu(q._storage):
-        from packmul._torch import ops
-
-        return Plan(*ops.plan_on_gpu(q._storage, q._spec, rows, name, precision, op))
-    return Plan(*_core.plan(*q._handle(), rows, precision, op))
+    return Plan(*front_of(q._storage).plan(q._storage, q._spec, rows, name, precision, op))
 
 
 def formats() -> list[str]:

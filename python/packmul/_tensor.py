@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packmul import _core, _extras
-from packmul._arrays import Array, as_numpy, float_name, from_core, is_on_gpu, is_torch, to_core
-from packmul._dtypes import named
+from packmul._arrays import Array, as_numpy, as_tensor, to_core
+from packmul._dtypes import float_name, from_core
+from packmul._fronts import NUMPY, front_of
 from packmul._options import text, whole_number
-
-parse_spec = functools.lru_cache(maxsize=1024)(_core.Spec)
+from packmul._shapes import parse_spec
 
 
 class QuantizedTensor:
@@ -38,8 +36,7 @@ class QuantizedTensor:
     @property
     def dtype(self) -> Any:
         """The float type that it came from, and that it dequantizes to by default."""
-        name = parse_spec(self._spec).dtype
-        return getattr(sys.modules["torch"], name) if is_torch(self._storage) else named(name)
+        return front_of(self._storage).dtype_named(parse_spec(self._spec).dtype)
 
     @property
     def format(self) -> str:
@@ -70,11 +67,13 @@ class QuantizedTensor:
 
     def to(self, device: object) -> QuantizedTensor:
         """This tensor on "cpu", "cuda" or "mps". On a GPU it is PyTorch's, and stays so."""
-        if not is_on_gpu(self._storage) and str(device).partition(":")[0] == "cpu":
+        storage, front = self._storage, front_of(self._storage)
+        if front.is_on_host(storage) and str(device).partition(":")[0] == "cpu":
             return self
-        devices = _extras.load("packmul._torch.devices", needs="torch", purpose="a GPU")
-        storage = self._storage if is_torch(self._storage) else from_core(self._storage, True)
-        return QuantizedTensor(self._spec, storage.to(devices.check_present(device, "to")))
+        if front is NUMPY:
+            _extras.load("torch", needs="torch", purpose="a GPU")
+            storage = as_tensor(storage)
+        return QuantizedTensor(self._spec, front_of(storage).moved(storage, device))
 
     def codes(self) -> Array:
         """One code per element: int8 for signed integer formats, otherwise uint8."""
@@ -111,8 +110,7 @@ class QuantizedTensor:
         return parse_spec(self._spec), as_numpy(self._storage, "the packed weight")
 
     def _result(self, array: NDArray[Any]) -> Array:
-        result = from_core(array, as_torch=is_torch(self._storage))
-        return result.to(self.device) if is_on_gpu(self._storage) else result
+        return _like(self._storage, array)
 
 
 def from_tensors(
@@ -141,12 +139,26 @@ def from_tensors(
         None if dtype is None else float_name(dtype, "from_tensors: dtype"),
         bool(swizzled_scales),
     )
-    q = QuantizedTensor(spec, from_core(storage, as_torch=any(map(is_torch, tensors.values()))))
-    return q.to(next((each.device for each in tensors.values() if is_on_gpu(each)), "cpu"))
+    # A GPU wins over the CPU, and any other front over NumPy's.
+    kept = max(
+        tensors.values(),
+        key=lambda each: (not front_of(each).is_on_host(each), front_of(each) is not NUMPY),
+    )
+    return QuantizedTensor(spec, _like(kept, storage))
+
+
+def _like(other: Array, result: NDArray[Any]) -> Array:
+    """A result from C++, as the kind of array that `other` is, on its device."""
+    front = front_of(other)
+    array = front.from_numpy(from_core(result))
+    return array if front.is_on_host(other) else front.moved(array, other.device)
 
 
 def _stored(tensor: Array, what: str) -> NDArray[Any]:
-    values = as_numpy(tensor.cpu() if is_on_gpu(tensor) else tensor, what)
+    front = front_of(tensor)
+    values = front.to_numpy(
+        tensor if front.is_on_host(tensor) else front.moved(tensor, "cpu"), what
+    )
     return to_core(
         values.view(np.uint8) if "float8" in values.dtype.type.__name__ else values, what
     )

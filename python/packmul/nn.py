@@ -1,7 +1,7 @@
 """PyTorch modules with packed weights, and quantization-aware training."""
 
+from packmul._qat import add_fake_quantization, pack_fake_quantized
 from packmul._torch.distributed import data_parallel
 from packmul._torch.layers import Embedding, Linear
-from packmul._torch.qat import add_fake_quantization, pack_fake_quantized
 
 __all__ = ["Embedding", "Linear", "add_fake_quantization", "data_parallel", "pack_fake_quantized"]

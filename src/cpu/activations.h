@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "format/parts.h"
 
 namespace packmul::detail::cpu {
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "cpu/kernels.h"
+#include "tensor/scalings.h"
 
 namespace packmul::detail::cpu {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 void decode_piece(const Packed& weight, Panel panel, int lane, int64_t column, Slice to,
                   const MutableArrayView& out) {
   const Geometry& geometry = weight.geometry();
-  const ScaleDecoder read = weight.scale_decoder();
+  const ResidentScalings scalings(weight);
   const float* table = weight.table();
   const bool has_offset = weight.format().has_offset();
   const int64_t start = column / kBlock * kBlock;
@@ -23,10 +24,9 @@ void decode_piece(const Packed& weight, Panel panel, int lane, int64_t column, S
   weight.read_codes(panel, lane, start, end - start, codes.data());
   for (int64_t next = column; next < end;) {
     const Run run = geometry.run(panel, lane, next);
-    const float scale = read(weight.at(geometry.scales_at), run.position, run.group);
-    const float offset = has_offset ? read(weight.at(geometry.offsets_at), run.position, 0) : 0;
+    const Scaling scaling = scalings(panel, lane, run);
     for (const int64_t stop = std::min(run.end, end); next < stop; ++next) {
-      values[next - column] = decode(table[codes[next - start]], scale, offset, has_offset);
+      values[next - column] = decode(table[codes[next - start]], scaling, has_offset);
     }
   }
   saturate(out.dtype, values.data(), to.count);

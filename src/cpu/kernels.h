@@ -10,8 +10,9 @@
 #include <string_view>
 
 #include "cpu/layer_kernels.h"
-#include "format/parts.h"
-#include "tensor/panel.h"
+#include "format/floats.h"
+#include "packmul/kinds.h"
+#include "tensor/plane_traits.h"
 
 namespace packmul::detail::cpu {
 
@@ -120,22 +121,43 @@ using ByDecoder = std::array<T, static_cast<size_t>(Decoder::kCount)>;
 /// The greatest level of `Decoder::kSmallTable`: enough for E2M1, doubled and made unsigned.
 inline constexpr int kSmallTableTop = 24;
 
-/// For one of the three float types.
-constexpr int64_t float_bytes(ScaleType type) { return type == ScaleType::kFloat32 ? 4 : 2; }
+/// For the types that take whole bytes.
+constexpr int scale_bytes(ScaleType type) {
+  if (type == ScaleType::kFloat32) return 4;
+  return type == ScaleType::kFloat16 || type == ScaleType::kBFloat16 ? 2 : 1;
+}
 
-/// Stored scales to be turned into `SpanScales`.
-struct ScaleSource {
-  ScaleType type;
-  const std::byte* scales;   ///< Of the first span's group.
-  const std::byte* offsets;  ///< Null if there are none.
-  int width;                 ///< Scales from one group to the next.
-  int64_t groups;            ///< How many there are; spans beyond take the last.
-  int64_t spans_per_group;
-  int64_t spans_in_first;
+/// A weight's `Scales`, and what a plan makes of them.
+struct ScaleCoding {
+  ScaleType type = ScaleType::kFloat32;
+  ScaleType super_type = ScaleType::kFloat32;
+  int bits = 0;
+  int offset_bits = 0;
+  int super_shift = 0;
+  int64_t spans_per_group = 1;
   /// An entry of the table is `(element + shift) * unit`.
-  float unit;
-  float shift;
+  float unit = 1;
+  float shift = 0;
+  /// Under `ScaleType::kDynamic8`, a scale is `table[code] * super scale + added`.
+  const float* table = nullptr;
+  float added = 0;
 };
+
+/// One panel's interleaved scales, from the start of its rows. Arrays that it lacks are not read.
+struct ScaleSource {
+  const ScaleCoding* coding;
+  const std::byte* scales;
+  const std::byte* offsets = nullptr;
+  const std::byte* super_scales = nullptr;  ///< The whole tensor's, if they are nested.
+  const std::byte* super_offsets = nullptr;
+  int width = kLanes;
+  int64_t groups = 1;         ///< In a row; spans beyond take the last.
+  int64_t groups_before = 0;  ///< In the tensor's earlier rows.
+  int64_t first_group = 0;    ///< The one that the first span is in.
+  int64_t spans_in_first = 1;
+};
+
+using ExpandScales = void(const ScaleSource& source, int64_t spans, SpanScales* scales);
 
 /// For each row of a panel, how many inputs of a span come before its next group starts.
 struct alignas(kCacheLine) Boundary {
@@ -150,7 +172,7 @@ struct Kernels {
   ByDecoder<FastKernels> fast;
 
   Multiply* multiply_floats;
-  void (*expand_scales)(const ScaleSource& source, int64_t spans, SpanScales* scales);
+  ExpandScales* (*scale_expander)(ScaleType type, Offset offset);
 
   /// For groups that end inside a span, after which the next span's scales apply.
   /// This scales a tile of bare elements; `weights.scales` has one more entry than there are spans.

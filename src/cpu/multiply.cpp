@@ -15,7 +15,7 @@ class Pass {
     Multiply* kernel = plan_.precision == Precision::kFast
                            ? plan_.fast->packed[span_index(plan_.span)]
                            : plan_.exact->packed;
-    for_each_chunk(task, kFastChunk, scratch, [&](const Place& at) {
+    for_each_chunk(task, kFastChunk, scratch, [&](const Chunk& at) {
       apply(kernel, reader_.read(panel(task, at.tile), at.input, kFastChunk, scratch),
             geometry_.spec.format->bits, at, scratch);
     });
@@ -26,7 +26,7 @@ class Pass {
     auto* levels = reinterpret_cast<std::byte*>(scratch.tile.data());
     auto* after = reinterpret_cast<std::byte*>(scratch.second_tile.data());
     const auto zero = static_cast<uint8_t>(plan_.decoding->levels.zero - plan_.fast->level_bias);
-    for_each_chunk(task, kFastChunk, scratch, [&](const Place& at) {
+    for_each_chunk(task, kFastChunk, scratch, [&](const Chunk& at) {
       Weights weights = reader_.read(panel(task, at.tile), at.input, kFastChunk, scratch);
       plan_.fast->expand(weights, levels);
       weights.lines = levels;
@@ -42,7 +42,7 @@ class Pass {
   }
 
   void float_tiles(const Task& task, Scratch& scratch) const {
-    for_each_chunk(task, kFloatChunk, scratch, [&](const Place& at) {
+    for_each_chunk(task, kFloatChunk, scratch, [&](const Chunk& at) {
       plan_.kernels->multiply_floats(
           reader_.decode(panel(task, at.tile), at.input, kFloatChunk, scratch),
           rows(task, at.input), task.sums(scratch, at.tile));
@@ -72,7 +72,7 @@ class Pass {
   }
 
  private:
-  struct Place {
+  struct Chunk {
     const Task& task;
     int64_t tile;
     int64_t input;
@@ -94,7 +94,7 @@ class Pass {
   }
 
   // One chunk of one panel, whose lines hold `bits` for each weight: all rows, then the patches.
-  void apply(Multiply* kernel, const Weights& weights, int bits, const Place& at,
+  void apply(Multiply* kernel, const Weights& weights, int bits, const Chunk& at,
              Scratch& scratch) const {
     FloatLine* sums = at.task.sums(scratch, at.tile);
     kernel(weights, rows(at.task, at.input), sums);
@@ -161,7 +161,7 @@ void multiply(const KernelPlan& plan, const Activations& x, const Packed& weight
 void multiply_integers(const KernelPlan& plan, const Parts& x, const Packed& weight,
                        std::span<const Segment> segments, const Output& out) {
   const Activations integers = Activations::from_codes(x, plan.span, /*scaled=*/false);
-  const PanelReader reader(weight, plan, PanelReader::Scales::kLeftOut);
+  const PanelReader reader(weight, plan, PanelReader::Reading::kIntegers);
   const Geometry& geometry = reader.geometry();
   const Pass pass(integers, reader);
   const auto accumulate = [&](const Task& task, Scratch& scratch) {

@@ -14,26 +14,44 @@ constexpr auto kUnitScales = [] {
 
 }  // namespace
 
-PanelReader::PanelReader(const Packed& packed, const KernelPlan& plan, Scales scales)
+PanelReader::PanelReader(const Packed& packed, const KernelPlan& plan, Reading reading)
     : packed_(packed),
       geometry_(packed.geometry()),
       plan_(plan),
-      scales_(scales),
+      reading_(reading),
       tables_(plan.decoding->tables),
-      decode_scale_(packed.scale_decoder()),
-      scale_size_(size_of(packed.spec().scale_dtype)) {
+      scalings_(packed) {
   const bool fast = plan.precision == Precision::kFast;
   const Decoding::Line line = fast ? plan.decoding->levels : plan.decoding->elements;
   tables_.entries = packed.table();
-  unit_ = line.unit;
-  shift_ = static_cast<float>((fast ? plan.fast->level_bias : 0) - line.zero);
+  coding_.unit = line.unit;
+  coding_.shift = static_cast<float>((fast ? plan.fast->level_bias : 0) - line.zero);
+
+  const ScaleDecoder& decoder = scalings_.decoder();
+  const Scales& declared = decoder.declared;
+  Offset offset = declared.offset == Offset::kNone ? Offset::kNone : Offset::kFloat;
+  if (reading == Reading::kIntegers) {
+    offset = Offset::kNone;
+  } else if (plan.vector_scales) {  // otherwise the kernel is given floats, one for each span
+    offset = declared.offset;
+    coding_.type = declared.type;
+    coding_.super_type = declared.super_type;
+    coding_.bits = declared.bits;
+    coding_.offset_bits = declared.offset_bits;
+    coding_.super_shift = geometry_.super_shift;
+    coding_.spans_per_group = whole_spans(geometry_.spec.group_size, plan.span);
+    coding_.table = decoder.table;
+    coding_.added = decoder.constants.nested_offset;
+    if (declared.super_group == kWholeTensor) coding_.unit *= decoder.constants.tensor_scale;
+  }
+  expand_scales_ = plan.kernels->scale_expander(coding_.type, offset);
 }
 
 Weights PanelReader::read(Panel panel, int64_t column, int64_t most, Scratch& scratch) const {
   const int64_t depth = std::min(most, geometry_.blocks * kBlock - column);
   const int64_t spans = whole_spans(depth, plan_.span) + (plan_.ragged ? 1 : 0);
   const ScaleSource source = scales_of(panel, column, spans, scratch);
-  plan_.kernels->expand_scales(source, spans, scratch.scales.data());
+  expand_scales_(source, spans, scratch.scales.data());
   return {read_codes(panel, column, depth, scratch), scratch.scales.data(), &tables_, plan_.span,
           depth};
 }
@@ -54,28 +72,18 @@ Weights PanelReader::decode(Panel panel, int64_t column, int64_t most, Scratch& 
 FloatLine PanelReader::first_scales(Panel panel) const {
   FloatLine scales{};
   for (int lane = 0; lane < panel.width; ++lane) {
-    const int64_t position = geometry_.run(panel, lane, 0).position;
-    scales.lanes[lane] = decode_scale_(packed_.at(geometry_.scales_at), position, position);
+    scales.lanes[lane] = scalings_(panel, lane, geometry_.run(panel, lane, 0)).scale;
   }
   return scales;
 }
 
 ScaleSource PanelReader::scales_of(Panel panel, int64_t column, int64_t spans,
                                    Scratch& scratch) const {
-  if (scales_ == Scales::kLeftOut) {
-    return {.type = ScaleType::kFloat32,
-            .scales = reinterpret_cast<const std::byte*>(&kUnitScales.front().scale),
-            .offsets = nullptr,
-            .width = kLanes,
-            .groups = 1,
-            .spans_per_group = spans,
-            .spans_in_first = spans,
-            .unit = unit_,
-            .shift = shift_};
+  if (reading_ == Reading::kIntegers) {
+    return {&coding_, reinterpret_cast<const std::byte*>(&kUnitScales.front().scale)};
   }
-  return geometry_.interleaved_scales && !plan_.ragged
-             ? stored_scales(panel, column)
-             : sample_scales(panel, column, spans, scratch);
+  return plan_.vector_scales ? stored_scales(panel, column)
+                             : sample_scales(panel, column, spans, scratch);
 }
 
 const std::byte* PanelReader::read_codes(Panel panel, int64_t column, int64_t depth,
@@ -93,73 +101,50 @@ const std::byte* PanelReader::read_codes(Panel panel, int64_t column, int64_t de
 ScaleSource PanelReader::stored_scales(Panel panel, int64_t column) const {
   const int64_t size = geometry_.spec.group_size;
   const int64_t group = geometry_.groups_per_row > 1 && column > 0 ? column / size : 0;
-  const int64_t at =
-      (panel.first_row * geometry_.groups_per_row + group * panel.width) * scale_size_;
-  const bool has_tensor_scale = decode_scale_.type == ScaleType::kE4M3;
-  return {
-      .type = decode_scale_.type,
-      .scales = packed_.at(geometry_.scales_at + at),
-      .offsets = packed_.format().has_offset() ? packed_.at(geometry_.offsets_at + at) : nullptr,
-      .width = panel.width,
-      .groups = geometry_.groups_per_row - group,
-      .spans_per_group = whole_spans(size, plan_.span),
-      .spans_in_first = whole_spans((group + 1) * size - column, plan_.span),
-      .unit = has_tensor_scale ? unit_ * decode_scale_.constants.tensor_scale : unit_,
-      .shift = shift_};
+  const auto find = [&](Field field) { return packed_.at(geometry_[field].panel_at(panel)); };
+  return {.coding = &coding_,
+          .scales = find(Field::kScales),
+          .offsets = find(Field::kOffsets),
+          .super_scales = find(Field::kSuperScales),
+          .super_offsets = find(Field::kSuperOffsets),
+          .width = panel.width,
+          .groups = geometry_.groups_per_row,
+          .groups_before = panel.first_row * geometry_.groups_per_row,
+          .first_group = group,
+          .spans_in_first = whole_spans((group + 1) * size - column, plan_.span)};
 }
 
 // Walks each row's groups, and notes the scale in force at the start of each span.
 ScaleSource PanelReader::sample_scales(Panel panel, int64_t column, int64_t spans,
                                        Scratch& scratch) const {
-  const bool has_offset = packed_.format().has_offset();
-  const std::byte* scales = packed_.at(geometry_.scales_at);
-  const std::byte* offsets = packed_.at(geometry_.offsets_at);
-  const ScaleDecoder decode = decode_scale_;
+  // Copies, which the stores below can't alias.
+  const ResidentScalings scalings = scalings_;
   const int64_t size = geometry_.spec.group_size;
   const int64_t columns = geometry_.columns;
-  const int64_t step = geometry_.interleaved_scales ? panel.width : geometry_.inner;
+  const int64_t inner = geometry_.inner;
   const int span_length = plan_.span;
   const bool ragged = plan_.ragged;
 
   for (int lane = 0; lane < panel.width; ++lane) {
     Run run = geometry_.run(panel, lane, column);
-    // Nested scales are in the tensor's order, so their position is their group.
-    int64_t second_level_end = 0;
-    float second_level = 0;
-    const auto read_scale = [&] {
-      if (decode.type != ScaleType::kNested) return decode(scales, run.position, 0);
-      if (run.position >= second_level_end) {
-        const int64_t index = run.position / decode.nested_group_size;
-        second_level = load<float>(decode.nested_scales, index);
-        second_level_end = (index + 1) * decode.nested_group_size;
-      }
-      return decode.nested(load<uint8_t>(scales, run.position), second_level);
-    };
-    float scale = read_scale();
+    Scaling scaling = scalings(panel, lane, run);
     for (int64_t span = 0, start = column; span < spans; ++span, start += span_length) {
       if (start >= run.end && run.end < columns) {
-        run.end += size;
-        run.position += step;
-        scale = read_scale();
+        run = {run.end + size, run.group + inner, run.in_row + 1};
+        scaling = scalings(panel, lane, run);
       }
-      scratch.sampled_scales[span].lanes[lane] = scale;
-      if (has_offset) scratch.sampled_offsets[span].lanes[lane] = decode(offsets, run.position, 0);
+      scratch.sampled_scales[span].lanes[lane] = scaling.scale;
+      scratch.sampled_offsets[span].lanes[lane] = scaling.offset;
       if (ragged) {
         scratch.boundaries[span].lanes[lane] =
             static_cast<int32_t>(std::clamp<int64_t>(run.end - start, 0, span_length));
       }
     }
   }
-  return {.type = ScaleType::kFloat32,
+  return {.coding = &coding_,
           .scales = reinterpret_cast<const std::byte*>(scratch.sampled_scales.data()),
-          .offsets = has_offset ? reinterpret_cast<const std::byte*>(scratch.sampled_offsets.data())
-                                : nullptr,
-          .width = kLanes,
-          .groups = spans,
-          .spans_per_group = 1,
-          .spans_in_first = 1,
-          .unit = unit_,
-          .shift = shift_};
+          .offsets = reinterpret_cast<const std::byte*>(scratch.sampled_offsets.data()),
+          .groups = spans};
 }
 
 }  // namespace packmul::detail::cpu

@@ -6,16 +6,16 @@
 
 #include "cpu/plan.h"
 #include "cpu/scratch.h"
-#include "tensor/packed.h"
+#include "tensor/scalings.h"
 
 namespace packmul::detail::cpu {
 
 class PanelReader {
  public:
-  /// Whether reading gives the weight's values, or its integers, as if every scale were 1.
-  enum class Scales : uint8_t { kApplied, kLeftOut };
+  /// What reading gives: the weight's values, or its integers, as if every scale were 1.
+  enum class Reading : uint8_t { kValues, kIntegers };
 
-  PanelReader(const Packed& packed, const KernelPlan& plan, Scales scales = Scales::kApplied);
+  PanelReader(const Packed& packed, const KernelPlan& plan, Reading reading = Reading::kValues);
 
   const KernelPlan& plan() const { return plan_; }
   const Geometry& geometry() const { return geometry_; }
@@ -39,12 +39,11 @@ class PanelReader {
   const Packed& packed_;
   const Geometry& geometry_;
   KernelPlan plan_;
-  Scales scales_;
+  Reading reading_;
   Tables tables_;
-  ScaleDecoder decode_scale_;
-  int64_t scale_size_;
-  float unit_;
-  float shift_;
+  ResidentScalings scalings_;
+  ScaleCoding coding_;
+  ExpandScales* expand_scales_;
 };
 
 }  // namespace packmul::detail::cpu

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/check.h"
+#include "cpu/scratch.h"
 
 namespace packmul::detail::cpu {
 namespace {
@@ -72,6 +73,14 @@ std::string_view obstacle_to_fast(const KernelPlan& plan, const Spec& spec) {
   return {};
 }
 
+// Lanes count nested groups in 32 bits, and meet at most one new super-group in a chunk.
+bool has_vector_scales(const Geometry& geometry) {
+  constexpr int kFewest = std::countr_zero(unsigned{kFastChunk / 16});
+  const bool nests_well = geometry.inner == 1 && geometry.super_shift >= kFewest &&
+                          geometry.super_shift < 26 && geometry.groups_per_row < 1 << 26;
+  return geometry.rows_start_groups && (!geometry.spec.is_nested() || nests_well);
+}
+
 }  // namespace
 
 const Decoding& decoding_of(const Format& format) {
@@ -98,12 +107,17 @@ KernelPlan choose_plan(const Kernels& kernels, const Geometry& geometry, Directi
                   .precision = precision,
                   .span = ragged ? static_cast<int>(std::bit_floor(within_group)) : alignment,
                   .ragged = ragged,
+                  .vector_scales = !ragged && has_vector_scales(geometry),
                   .note = {}};
   if (precision == Precision::kFast) plan.note = obstacle_to_fast(plan, spec);
   if (!plan.note.empty()) {
     plan.precision = Precision::kExact;
   } else if (ragged) {
     plan.note = "groups that don't start on multiples of 16 inputs take an extra pass";
+  } else if (!plan.vector_scales) {
+    plan.note = geometry.rows_start_groups
+                    ? "these nested scales are decoded one at a time"
+                    : "groups that straddle rows have their scales decoded one at a time";
   }
   return plan;
 }

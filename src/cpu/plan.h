@@ -41,6 +41,8 @@ struct KernelPlan {
   int span;
   /// Groups end inside spans, though at most one in each.
   bool ragged;
+  /// A panel's scales can be decoded as vectors. If not, each row's are walked.
+  bool vector_scales;
   /// Why it is slower than asked for, if it is.
   std::string_view note;
 

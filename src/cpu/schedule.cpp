@@ -18,7 +18,7 @@ void Schedule::cut(std::span<const Segment> segments, int64_t outputs, int64_t d
   // A multiple of the height of every register tile.
   constexpr int64_t kRowStep = 24;
   tiles_ = ceil_div(outputs, kLanes);
-  bands_.clear();
+  stripes_.clear();
   int64_t all_rows = 0;
   for (const Segment& segment : segments) {
     if (segment.rows == 0) continue;
@@ -26,26 +26,28 @@ void Schedule::cut(std::span<const Segment> segments, int64_t outputs, int64_t d
         round_up(ceil_div(segment.rows, ceil_div(segment.rows, kTaskRows)), kRowStep);
     for (int64_t row = 0; row < segment.rows; row += height) {
       const int64_t rows = std::min(height, segment.rows - row);
-      bands_.push_back({{segment.first_row + row, rows, segment.matrix}});
+      stripes_.push_back({{segment.first_row + row, rows, segment.matrix}});
     }
     all_rows += segment.rows;
   }
   const int64_t share = all_rows * tiles_ / (kTasksPerThread * thread_count());
   const int64_t least = ceil_div(kLeastWork, std::max<int64_t>(depth, 1) * kLanes);
   size_ = 0;
-  for (Band& band : bands_) {
-    const int64_t wanted = ceil_div(std::max(share, least), band.segment.rows);
-    band.tiles_per_task = std::min<int64_t>(round_up(wanted, tile_step), kTaskTiles);
-    band.first_task = size_;
-    size_ += ceil_div(tiles_, band.tiles_per_task);
+  for (Stripe& stripe : stripes_) {
+    const int64_t wanted = ceil_div(std::max(share, least), stripe.segment.rows);
+    stripe.tiles_per_task = std::min<int64_t>(round_up(wanted, tile_step), kTaskTiles);
+    stripe.first_task = size_;
+    size_ += ceil_div(tiles_, stripe.tiles_per_task);
   }
 }
 
 Task Schedule::operator[](int64_t index) const {
-  const Band& band = *std::prev(std::partition_point(
-      bands_.begin(), bands_.end(), [&](const Band& each) { return each.first_task <= index; }));
-  const int64_t first_tile = (index - band.first_task) * band.tiles_per_task;
-  return {band.segment, first_tile, std::min(band.tiles_per_task, tiles_ - first_tile)};
+  const Stripe& stripe =
+      *std::prev(std::partition_point(stripes_.begin(), stripes_.end(), [&](const Stripe& each) {
+        return each.first_task <= index;
+      }));
+  const int64_t first_tile = (index - stripe.first_task) * stripe.tiles_per_task;
+  return {stripe.segment, first_tile, std::min(stripe.tiles_per_task, tiles_ - first_tile)};
 }
 
 void write_out(const Kernels& kernels, const Task& task, Scratch& scratch, const Output& out) {

@@ -54,13 +54,13 @@ class Schedule {
 
  private:
   /// Up to `kTaskRows` rows of a segment, and the number of its first task.
-  struct Band {
+  struct Stripe {
     Segment segment;
     int64_t first_task = 0;
     int64_t tiles_per_task = 0;
   };
 
-  std::vector<Band> bands_;
+  std::vector<Stripe> stripes_;
   int64_t tiles_ = 0;
   int64_t size_ = 0;
 };

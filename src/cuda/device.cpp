@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/check.h"
+#include "cuda/backend.h"
 #include "cuda/compiler.h"
 #include "gpu/arguments.h"
 
@@ -106,7 +107,7 @@ Handle Device::function(const gpu::Variant& variant) {
   const auto found = functions_.find(variant);
   if (found != functions_.end()) return found->second;
   const std::string name = variant.name();
-  const std::string image = compile(name, source_of(variant, gpu::Backend::kCuda), capability_);
+  const std::string image = compile(name, source_of(variant, backend()), capability_);
   Handle module = nullptr;
   Handle function = nullptr;
   check(driver().cuModuleLoadData(&module, image.c_str()), "loading " + name);

@@ -51,7 +51,8 @@ void StreamQueue::launch(const gpu::Launch& launch) {
     arguments.push_back(static_cast<const void*>(&buffer));
   const Status status = driver().cuLaunchKernel(
       device_.function(launch.variant), static_cast<unsigned>(launch.blocks), 1, 1,
-      launch.variant.threads(), 1, 1, 0, stream_.handle, const_cast<void**>(arguments.data()),
+      backend()[launch.variant.kind].threads, 1, 1, 0, stream_.handle,
+      const_cast<void**>(arguments.data()),
       nullptr);  // NOLINT(*-const-cast)
   if (status != 0) check(status, "launching " + launch.variant.name());
 }

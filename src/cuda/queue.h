@@ -2,8 +2,9 @@
 
 #include <vector>
 
+#include "cuda/backend.h"
 #include "cuda/device.h"
-#include "packmul/cuda.h"
+#include "packmul/cuda_stream.h"
 
 namespace packmul::detail::cuda {
 
@@ -15,7 +16,7 @@ class StreamQueue final : public gpu::Queue {
   StreamQueue& operator=(const StreamQueue&) = delete;
   ~StreamQueue() override;
 
-  gpu::Backend backend() const override { return gpu::Backend::kCuda; }
+  const gpu::Backend& backend() const override { return cuda::backend(); }
   gpu::Trusted& trusted() override { return device_.trusted(); }
   bool has_dense_product() override { return Device::has_cublas(); }
   void* allocate(int64_t bytes) override;

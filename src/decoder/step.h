@@ -28,7 +28,7 @@ class Step {
   void run(std::span<const Request> requests, float* logits);
 
  private:
-  struct Place {
+  struct Token {
     Sequence* sequence;
     int64_t position;
   };
@@ -63,7 +63,7 @@ class Step {
 
   std::vector<Stretch> stretches_;
   std::vector<Stretch> wanted_;  // the rows that need logits
-  std::vector<Place> places_;
+  std::vector<Token> places_;
   int64_t rows_ = 0;
 
   Rows hidden_;

@@ -26,6 +26,9 @@ float to_power_of_two(float value, ScaleRule rule) {
   return std::max(std::exp2(exponent), kFloor);
 }
 
+// The formats int2 to int8, whose scale is any float.
+bool is_symmetric(const Format& format) { return format.scales.type == ScaleType::kFloat32; }
+
 Grid choose_grid(const Encoding& encoding, const Group& group) {
   const Format& format = encoding.format();
   const float low = std::min(group.low, 0.0F);
@@ -33,7 +36,7 @@ Grid choose_grid(const Encoding& encoding, const Group& group) {
   const bool padded = group.size() < encoding.spec.group_size;
   const float high = padded ? std::max(group.high, 0.0F) : group.high;
   const float statistic = std::max(format.has_offset() ? high - low : group.amax, kFloor);
-  if (format.family == Family::kInteger) return {statistic, statistic / format.largest};
+  if (is_symmetric(format)) return {statistic, statistic / format.largest};
 
   const float power = to_power_of_two(statistic, encoding.scale_rule);
   if (format.element == Element::kMinifloat) {
@@ -47,7 +50,7 @@ Grid choose_grid(const Encoding& encoding, const Group& group) {
 }
 
 IntegerRange range_of(const Format& format) {
-  return format.family == Family::kInteger ? symmetric_range(format) : full_range(format);
+  return is_symmetric(format) ? symmetric_range(format) : full_range(format);
 }
 
 // The table entry that one step stands for.
@@ -90,7 +93,7 @@ Scaling simulate_brevitas(const Encoding& encoding, const Group& group, uint8_t*
 Scaling encode_brevitas(const Encoding& encoding, const Group& group, uint8_t* codes) {
   const Format& format = encoding.format();
   Grid grid = choose_grid(encoding, group);
-  if (format.family == Family::kMx && (bits_of(grid.step) & kFractionMask) != 0) {
+  if (format.scales.type == ScaleType::kE8M0 && (bits_of(grid.step) & kFractionMask) != 0) {
     grid.step = power_of_two(exponent_of(grid.step) + 1);
   }
   return round_onto(grid, format, group, codes);

@@ -9,8 +9,6 @@ namespace packmul::detail {
 /// Like `encode_brevitas`, but an MX scale stays as Brevitas has it, even if E8M0 can't hold it.
 Encoder simulate_brevitas;
 
-/// Turns the gradient of a group's simulated values into that of the group, in place.
-void brevitas_backward(const Encoding& encoding, const Group& group, Role role, uint8_t* codes,
-                       float* gradient);
+Backward brevitas_backward;
 
 }  // namespace packmul::detail

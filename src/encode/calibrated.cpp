@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "encode/elements.h"
+#include "encode/encode.h"
 #include "encode/entries.h"
 #include "encode/groups.h"
 
@@ -70,7 +71,7 @@ void round_rows(const Entries& entries, const ArrayView& w, const Factors& facto
                 int64_t first_row, int64_t rows, Parts& parts) {
   const auto columns = std::ssize(factors.order);
   const Grouping grouping(parts.spec);
-  const ScaleDecoder read = scale_decoder(parts);
+  const Scalings scalings(parts);
   const bool has_offset = parts.spec.format->has_offset();
   // What has been fed to a column until it is rounded, and from then on its error.
   std::vector<Column> state(columns);
@@ -81,13 +82,11 @@ void round_rows(const Entries& entries, const ArrayView& w, const Factors& facto
     read_floats(w.data, w.dtype, slice, values.data());
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t element = slice.first + row * columns;
-      const int64_t group = grouping.group_of(element);
-      const float scale = read(parts.scales.data(), group, group);
-      const float offset = has_offset ? read(parts.offsets.data(), group, group) : 0;
-      const float wanted = (values[row] + state[j][row] - offset) / scale;
+      const Scaling scaling = scalings[grouping.group_of(element)];
+      const float wanted = (values[row] + state[j][row] - scaling.offset) / scaling.scale;
       uint8_t& code = parts.codes.data<uint8_t>()[element];
       if (std::isfinite(wanted)) code = entries.code(wanted);
-      state[j][row] = values[row] - decode(parts.table[code], scale, offset, has_offset);
+      state[j][row] = values[row] - decode(parts.table[code], scaling, has_offset);
     }
   };
   const auto feed_column = [&](int64_t j, int64_t from, int64_t count) {
@@ -109,7 +108,8 @@ Parts encode_calibrated(const Encoding& encoding, const ArrayView& w, bool doubl
                         const StatisticsSource& statistics) {
   const Spec& spec = encoding.spec;
   const auto rank = std::ssize(w.shape);
-  if (encoding.encoder != encode_search) fail(kOp, "the method must be 'search'");
+  Refine* refine = encoding.method->refine;
+  if (refine == nullptr) fail(kOp, "the method must be 'search'");
   if (rank < 2 || rank > 3) fail(kOp, "w must have 2 or 3 axes, not shape ", w.shape);
   if (spec.axis.value_or(rank - 1) != rank - 1) {
     fail(kOp, "groups must run along the inputs, not along axis ", spec.axis.value_or(0));
@@ -123,19 +123,19 @@ Parts encode_calibrated(const Encoding& encoding, const ArrayView& w, bool doubl
                      : ceil_div(matrix * rows * columns, grouping.size);
   };
 
-  const Encoding guessing = informed_by(w, encoding);
+  const Encoding guessing = encoding.prepared_for(w);
   Encoding measuring = encoding;
   Parts parts = encode_by_default(encoding, w, double_quant);
   for (int64_t matrix = 0; matrix < (rank == 3 ? w.shape[0] : 1); ++matrix) {
     const GroupRange groups{first_group(matrix), first_group(matrix + 1)};
     const std::optional<InputStatistics> given = statistics(matrix);
     if (!given) {
-      improve(guessing, w, groups, parts);
+      refine(guessing, w, groups, parts);
       continue;
     }
     const Factors factors = checked(*given, columns);
     measuring.importance = {factors.importance, columns, element_count(w.shape), true};
-    improve(measuring, w, groups, parts);
+    refine(measuring, w, groups, parts);
     with_entries(encoding, [&](const auto& entries) {
       parallel_for(ceil_div(rows, kRows), [&](int64_t tile) {
         const int64_t row = tile * kRows;

@@ -4,7 +4,8 @@
 #include <map>
 #include <numeric>
 
-#include "encode/groups.h"
+#include "base/check.h"
+#include "encode/encode.h"
 #include "encode/mean.h"
 
 namespace packmul::detail {
@@ -27,7 +28,7 @@ const Codebook& codebook_of(const Format& format) {
   static const auto books = [] {
     std::map<const Format*, Codebook> all;
     for (const Format& each : formats()) {
-      if (each.family == Family::kCodebook) all.emplace(&each, each);
+      if (each.element == Element::kListed) all.emplace(&each, each);
     }
     return all;
   }();
@@ -35,14 +36,15 @@ const Codebook& codebook_of(const Format& format) {
 }
 
 Spec with_nested_scales(Spec spec) {
-  spec.scale_dtype = DType::kUInt8;
-  spec.nested_group_size = spec.format->bits == 8 ? spec.group_size : 256;
+  // For 8-bit codes, bitsandbytes nests in the groups that it was asked for.
+  const int64_t usual = spec.format->double_quant.value_or(Scales{}).super_group;
+  nest("quantize", spec, spec.format->bits == 8 ? spec.group_size : usual);
   return spec;
 }
 
 Encoding nested_encoding(const Encoding& outer, const ArrayView& scales) {
   return make_encoding("quantize", scales, "dynamic8",
-                       {.group_size = with_nested_scales(outer.spec).nested_group_size,
+                       {.group_size = with_nested_scales(outer.spec).scales.super_group,
                         .rounding = outer.grid_rounding ? "grid" : ""});
 }
 
@@ -56,7 +58,7 @@ void nest_scales(const Encoding& encoding, Parts& parts) {
   const Parts nested = encode(nested_encoding(encoding, centred), centred);
   parts.spec = with_nested_scales(parts.spec);
   parts.scales = nested.codes.relabel(DType::kUInt8, parts.scales.shape());
-  parts.nested_scales = nested.scales;
+  parts.super_scales = nested.scales;
   parts.constants.nested_offset = mean;
 }
 

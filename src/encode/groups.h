@@ -1,8 +1,11 @@
-// Running a method over every group of a tensor.
+// Walking a tensor's groups of floats, and measuring them.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <span>
+#include <string_view>
+#include <vector>
 
 #include "base/check.h"
 #include "base/threads.h"
@@ -15,29 +18,51 @@ Group measure(std::span<const float> values);
 
 inline bool is_finite(const Group& group) { return !std::isnan(group.amax); }
 
-/// The encoding with what its method wants to know of the whole tensor, which must be on the CPU.
-Encoding informed_by(const ArrayView& w, Encoding encoding);
-
-/// Codes and scales for all of `w`, before any double quantization.
-Parts encode(const Encoding& given, const ArrayView& w);
-
-/// What `search` starts from: the result of the format's default method.
-Parts encode_by_default(const Encoding& encoding, const ArrayView& w, bool double_quant);
-
-struct GroupRange {
-  int64_t begin;
-  int64_t end;
+/// One group, with room for its results.
+struct Work {
+  int64_t index;
+  Slice slice;
+  Group group;
+  uint8_t* codes;
+  float* floats;
 };
 
-/// Searches for better scales and codes for some groups of `parts`, within its tensor-wide and
-/// second-level scales.
-void improve(const Encoding& encoding, const ArrayView& w, GroupRange groups, Parts& parts);
+/// The scale and offset as they will be read back. Throws if one overflows its type.
+Scaling narrow(std::string_view op, const Spec& spec, const Work& work, Scaling scaling);
 
-/// The values that `x` would decode to. `out` has its type and shape.
-void simulate(const Encoding& given, const ArrayView& x, void* out);
+/// Calls `visit(work)` for each of `groups`, in parallel.
+template <class Visit>
+void for_each_group(const Spec& spec, const ArrayView& w, GroupRange groups, const Visit& visit) {
+  const Grouping grouping(spec);
+  const int64_t longest = std::min(grouping.size, grouping.length);
+  parallel_ranges(groups.end - groups.begin, longest, [&](int64_t begin, int64_t end) {
+    std::vector<float> values(longest);
+    std::vector<float> floats(longest);
+    std::vector<uint8_t> codes(longest);
+    Slice slice;
+    int64_t left_in_line = 0;
+    for (int64_t index = groups.begin + begin; index < groups.begin + end; ++index) {
+      // Finding a group takes divisions, which stepping along a contiguous line avoids.
+      if (left_in_line > 0) {
+        slice = {slice.first + slice.count, std::min(longest, left_in_line)};
+        left_in_line -= slice.count;
+      } else {
+        slice = grouping.elements(index);
+        if (slice.stride == 1) {
+          left_in_line = grouping.length - slice.first % grouping.length - slice.count;
+        }
+      }
+      read_floats(w.data, w.dtype, slice, values.data());
+      Group group = measure(std::span(values).first(slice.count));
+      group.first = slice.first;
+      visit(Work{index, slice, group, codes.data(), floats.data()});
+    }
+  });
+}
 
-/// The gradient of `simulate`. `grad` and `out` have the type and shape of `x`.
-void simulate_backward(const Encoding& encoding, const ArrayView& x, const void* grad, Role role,
-                       void* out);
+template <class Visit>
+void for_each_group(const Spec& spec, const ArrayView& w, const Visit& visit) {
+  for_each_group(spec, w, {0, Grouping(spec).count()}, visit);
+}
 
 }  // namespace packmul::detail

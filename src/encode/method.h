@@ -8,14 +8,14 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "encode/importance.h"
+#include "encode/scale_rule.h"
 #include "format/parts.h"
 #include "packmul/quantize.h"
 
 namespace packmul::detail {
-
-enum class ScaleRule : uint8_t { kFloor, kCeil, kEven, kRceil, kRound };
 
 /// A table in ascending order, for finding the nearest entry.
 struct Codebook {
@@ -45,32 +45,68 @@ struct Group {
   int64_t size() const { return std::ssize(values); }
 };
 
-/// A group's scale and offset as numbers, before they are narrowed to their stored type.
-/// For NVFP4 the scale leaves out the tensor scale.
-struct Scaling {
-  float scale;
-  float offset = 0;
-};
-
 struct Encoding;
 
+/// Gives the scale and offset before they are narrowed to their stored type. The scale leaves out
+/// any tensor scale.
 using Encoder = Scaling(const Encoding& encoding, const Group& group, uint8_t* codes);
+
+/// An encoder, and if it can be compiled for a GPU, its name and its file in this folder.
+struct NamedEncoder {
+  Encoder* function = nullptr;
+  std::string_view name = {};
+  std::string_view file = {};
+};
+
+struct GroupRange {
+  int64_t begin;
+  int64_t end;
+};
+
+/// Learns what it needs to know of a whole tensor, which is on the CPU.
+using Prepare = Importance(const Spec& spec, const ArrayView& w);
+/// Turns the gradient of a group's simulated values into that of the group, in place.
+using Backward = void(const Encoding& encoding, const Group& group, Role role, uint8_t* codes,
+                      float* gradient);
+/// Improves some groups of `parts`, within its tensor-wide and super scales.
+using Refine = void(const Encoding& encoding, const ArrayView& w, GroupRange groups, Parts& parts);
+
+/// All but the encoder are hooks that a method may go without.
+struct Method {
+  Family family;
+  std::string_view name;
+  NamedEncoder encoder;
+  std::vector<std::string_view> scale_rules = {};
+  bool takes_rounding = false;
+  Prepare* prepare = nullptr;
+  /// For fake quantization, if that may use scales that the format can't hold.
+  NamedEncoder simulate = {};
+  /// Without one, the gradient passes straight through.
+  Backward* backward = nullptr;
+  /// With one, double quantization and calibration start from the default method, and call this.
+  Refine* refine = nullptr;
+
+  const NamedEncoder& simulating() const {
+    return simulate.function != nullptr ? simulate : encoder;
+  }
+};
 
 /// All that an encoder may depend on besides its group.
 struct Encoding {
   Spec spec;
-  Encoder* encoder = nullptr;
-  /// That of the format's default method, which `search` starts from.
-  Encoder* default_encoder = nullptr;
+  const Method* method = nullptr;
+  const Method* default_method = nullptr;  ///< The format's, which `search` starts from.
   ScaleRule scale_rule = ScaleRule::kFloor;
   bool grid_rounding = false;
   /// Whether a group with NaN or Inf gets a NaN scale, rather than being an error.
   bool allows_nan = false;
   Constants constants;
   const Codebook* codebook = nullptr;
-  Importance importance = {};  ///< For `search`, and empty until `informed_by` fills it.
+  Importance importance = {};  ///< Empty until `prepared_for` fills it.
 
   const Format& format() const { return *spec.format; }
+  /// A copy, with what the method's `prepare` learns from `w`.
+  Encoding prepared_for(const ArrayView& w) const;
   /// Rounds to the input's type, for tools that compute in it.
   float narrow(float value) const { return round_to(spec.dtype, value); }
 };

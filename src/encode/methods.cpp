@@ -4,47 +4,69 @@
 #include <mutex>
 #include <vector>
 
+#include "encode/brevitas.h"
 #include "encode/elements.h"
+#include "encode/encode.h"
 #include "encode/groups.h"
 
 namespace packmul {
 namespace detail {
 namespace {
 
-struct Method {
-  Family family;
-  std::string_view name;
-  Encoder* encoder;
-  std::vector<std::string_view> scale_rules = {};
-};
-
 // In the order of ScaleRule.
 constexpr std::array<std::string_view, 5> kRuleNames{"floor", "ceil", "even", "rceil", "round"};
 
+// NOLINTNEXTLINE(*-macro-usage): a GPU's source calls the function by its name
+#define PACKMUL_IN_FILE(file, function) \
+  NamedEncoder { function, #function, file }
+
+Method brevitas(Family family, std::vector<std::string_view> scale_rules = {}) {
+  return {.family = family,
+          .name = "brevitas",
+          .encoder = PACKMUL_IN_FILE("brevitas", encode_brevitas),
+          .scale_rules = std::move(scale_rules),
+          .simulate = PACKMUL_IN_FILE("brevitas", simulate_brevitas),
+          .backward = brevitas_backward};
+}
+
+Method searching(Family family) {
+  return {.family = family,
+          .name = "search",
+          .encoder = {encode_search},
+          .prepare = guess_importance,
+          .refine = refine_by_search};
+}
+
 // The first method of a family is its default.
 const std::vector<Method>& all_methods() {
+  using enum Family;
+  constexpr NamedEncoder kAbsmax = PACKMUL_IN_FILE("symmetric", encode_absmax);
+  constexpr NamedEncoder kOcp = PACKMUL_IN_FILE("microscaling", encode_mx_ocp);
   static const std::vector<Method> all{
-      {Family::kAffine, "mlx", encode_affine_mlx},
-      {Family::kAffine, "metal", encode_affine_metal},
-      {Family::kAffine, "torchao", encode_affine_torchao},
-      {Family::kAffine, "brevitas", encode_brevitas, {"floor", "ceil", "round"}},
-      {Family::kAffine, "search", encode_search},
-      {Family::kInteger, "absmax", encode_absmax},
-      {Family::kInteger, "aqt", encode_aqt},
-      {Family::kInteger, "brevitas", encode_brevitas},
-      {Family::kInteger, "search", encode_search},
-      {Family::kCodebook, "bitsandbytes", encode_codebook},
-      {Family::kCodebook, "search", encode_search},
-      {Family::kMx, "ocp", encode_mx_ocp, {"floor", "ceil", "even", "rceil"}},
-      {Family::kMx, "torchao", encode_mx_ocp, {"floor", "ceil", "even", "rceil"}},
-      {Family::kMx, "mlx", encode_mx_mlx},
-      {Family::kMx, "brevitas", encode_brevitas, {"floor", "ceil", "round"}},
-      {Family::kMx, "search", encode_search},
-      {Family::kNvfp4, "torchao", encode_nvfp4_torchao},
-      {Family::kNvfp4, "mlx", encode_nvfp4_mlx},
-      {Family::kNvfp4, "search", encode_search},
-      {Family::kFp8, "absmax", encode_absmax},
-      {Family::kFp8, "search", encode_search},
+      {kAffine, "mlx", PACKMUL_IN_FILE("affine", encode_affine_mlx)},
+      {kAffine, "metal", PACKMUL_IN_FILE("affine", encode_affine_metal)},
+      {kAffine, "torchao", PACKMUL_IN_FILE("affine", encode_affine_torchao)},
+      brevitas(kAffine, {"floor", "ceil", "round"}),
+      searching(kAffine),
+      {kInteger, "absmax", kAbsmax},
+      {kInteger, "aqt", PACKMUL_IN_FILE("symmetric", encode_aqt)},
+      brevitas(kInteger),
+      searching(kInteger),
+      {.family = kCodebook,
+       .name = "bitsandbytes",
+       .encoder = PACKMUL_IN_FILE("bitsandbytes", encode_codebook),
+       .takes_rounding = true},
+      searching(kCodebook),
+      {kMx, "ocp", kOcp, {"floor", "ceil", "even", "rceil"}},
+      {kMx, "torchao", kOcp, {"floor", "ceil", "even", "rceil"}},
+      {kMx, "mlx", PACKMUL_IN_FILE("microscaling", encode_mx_mlx)},
+      brevitas(kMx, {"floor", "ceil", "round"}),
+      searching(kMx),
+      {kNvfp4, "torchao", PACKMUL_IN_FILE("microscaling", encode_nvfp4_torchao)},
+      {kNvfp4, "mlx", PACKMUL_IN_FILE("microscaling", encode_nvfp4_mlx)},
+      searching(kNvfp4),
+      {kFp8, "absmax", kAbsmax},
+      searching(kFp8),
   };
   return all;
 }
@@ -93,21 +115,27 @@ Constants tensor_constants(std::string_view op, const ArrayView& w, std::optiona
 
 }  // namespace
 
+Encoding Encoding::prepared_for(const ArrayView& w) const {
+  Encoding prepared = *this;
+  if (method->prepare != nullptr) prepared.importance = method->prepare(spec, w);
+  return prepared;
+}
+
 Encoding make_encoding(std::string_view op, const ArrayView& w, std::string_view format_name,
                        const QuantizeOptions& options) {
   const Format& format = find_format(format_name);
   const Method& method = find_method(op, format, options.method);
   Encoding encoding{
       .spec = make_spec(op, format, w.shape, w.dtype, options.group_size, options.axis),
-      .encoder = method.encoder,
-      .default_encoder = find_method(op, format, "").encoder,
+      .method = &method,
+      .default_method = &find_method(op, format, ""),
       .scale_rule = find_scale_rule(op, method, format, options.scale_rule),
       .allows_nan = format.has_nan_scale(),
       .constants = {}};
 
-  if (format.family == Family::kCodebook) {
-    if (method.encoder == encode_search && !options.rounding.empty()) {
-      fail(op, "method 'search' takes no rounding");
+  if (format.element == Element::kListed) {
+    if (!method.takes_rounding && !options.rounding.empty()) {
+      fail(op, "method '", method.name, "' takes no rounding");
     }
     encoding.codebook = &codebook_of(format);
     constexpr std::array<std::string_view, 2> kRoundings{"nearest", "grid"};
@@ -118,7 +146,7 @@ Encoding make_encoding(std::string_view op, const ArrayView& w, std::string_view
          " is for nf4, fp4 and dynamic8, not ", format.name);
   }
 
-  if (format.family == Family::kNvfp4) {
+  if (format.has_tensor_scale()) {
     encoding.constants = tensor_constants(op, w, options.tensor_scale);
   } else if (options.tensor_scale) {
     fail(op, "tensor_scale is for nvfp4, not ", format.name);

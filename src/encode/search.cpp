@@ -45,7 +45,7 @@ PACKMUL_INLINE void narrow(const Problem& problem, Lanes& lanes) {
     each([=](float v) { return nested->scale(nested->code(v)); });
     return;
   }
-  switch (problem.encoding.spec.scale_type()) {
+  switch (problem.encoding.spec.scales.type) {
     case ScaleType::kFloat16: each([](float v) { return from_f16(to_f16(v)); }); break;
     case ScaleType::kBFloat16: each([](float v) { return from_bf16(to_bf16(v)); }); break;
     case ScaleType::kE8M0:
@@ -310,8 +310,8 @@ Scaling search(const Encoding& encoding, const Group& group, Scaling stored, uin
 }
 
 Scaling encode_search(const Encoding& encoding, const Group& group, uint8_t* codes) {
-  const Scaling usual = encoding.default_encoder(encoding, group, codes);
-  const DType type = encoding.spec.scale_dtype;
+  const Scaling usual = encoding.default_method->encoder.function(encoding, group, codes);
+  const DType type = encoding.spec.scale_dtype();
   return search(encoding, group, {round_to(type, usual.scale), round_to(type, usual.offset)},
                 codes);
 }

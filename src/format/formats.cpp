@@ -48,6 +48,8 @@ float dynamic8_entry(int code) {
 struct Kind {
   Family family;
   int64_t default_group_size;
+  Scales scales = {};
+  std::optional<Scales> double_quant = std::nullopt;
 };
 
 template <class Entry>
@@ -56,7 +58,9 @@ Format declare(std::string name, Kind kind, Element element, int bits, Entry ent
                 .family = kind.family,
                 .element = element,
                 .bits = bits,
-                .default_group_size = kind.default_group_size};
+                .default_group_size = kind.default_group_size,
+                .scales = kind.scales,
+                .double_quant = kind.double_quant};
   for (int code = 0; code < 1 << bits; ++code) {
     const float value = format.table[code] = entry(code);
     if (std::isfinite(value)) format.largest = std::max(format.largest, value);
@@ -88,20 +92,25 @@ Format minifloat(std::string name, Kind kind, int exponent_bits, int fraction_bi
 }
 
 std::vector<Format> declare_all() {
-  constexpr Kind kMx{Family::kMx, 32};
+  using enum ScaleType;
+  constexpr Kind kAffine{Family::kAffine, 64, {.type = kLikeTensor, .offset = Offset::kFloat}};
+  constexpr Kind kNibbles{Family::kCodebook, 64, {}, Scales{.type = kDynamic8, .super_group = 256}};
+  constexpr Kind kBytes{
+      Family::kCodebook, 4096, {}, Scales{.type = kDynamic8, .super_group = 4096}};
+  constexpr Kind kMx{Family::kMx, 32, {.type = kE8M0}};
+  constexpr Kind kNv{Family::kNvfp4, 16, {.type = kE4M3, .super_group = kWholeTensor}};
   constexpr Kind kFp8{Family::kFp8, kWholeRow};
   std::vector<Format> all;
   for (int bits = 1; bits <= 8; ++bits) {
-    all.push_back(unsigned_integer(concat("affine", bits), {Family::kAffine, 64}, bits));
+    all.push_back(unsigned_integer(concat("affine", bits), kAffine, bits));
   }
   for (int bits = 2; bits <= 8; ++bits) {
     all.push_back(signed_integer(concat("int", bits), {Family::kInteger, 64}, bits, 1));
   }
   all.insert(all.end(), {
-                            declare("nf4", {Family::kCodebook, 64}, Element::kListed, 4, nf4_entry),
-                            declare("fp4", {Family::kCodebook, 64}, Element::kListed, 4, fp4_entry),
-                            declare("dynamic8", {Family::kCodebook, 4096}, Element::kListed, 8,
-                                    dynamic8_entry),
+                            declare("nf4", kNibbles, Element::kListed, 4, nf4_entry),
+                            declare("fp4", kNibbles, Element::kListed, 4, fp4_entry),
+                            declare("dynamic8", kBytes, Element::kListed, 8, dynamic8_entry),
                             minifloat("mxfp4", kMx, 2, 1),
                             minifloat("mxfp6_e2m3", kMx, 2, 3),
                             minifloat("mxfp6_e3m2", kMx, 3, 2),
@@ -109,7 +118,7 @@ std::vector<Format> declare_all() {
                             minifloat("mxfp8_e5m2", kMx, 5, 2),
                             signed_integer("mxint4", kMx, 4, 1.0F / 4),
                             signed_integer("mxint8", kMx, 8, 1.0F / 64),
-                            minifloat("nvfp4", {Family::kNvfp4, 16}, 2, 1),
+                            minifloat("nvfp4", kNv, 2, 1),
                             minifloat("fp8_e4m3", kFp8, 4, 3),
                             minifloat("fp8_e5m2", kFp8, 5, 2),
                         });

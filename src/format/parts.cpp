@@ -5,14 +5,30 @@
 
 namespace packmul::detail {
 
-Parts::Parts(Spec spec_in)
+namespace {
+
+Array allocate_field(const Spec& spec, Field field) {
+  const Numbers numbers = spec.numbers(field);
+  return {numbers.dtype, numbers.shape};
+}
+
+}  // namespace
+
+Parts::Parts(const Spec& spec_in) : Parts(spec_in, Array(DType::kUInt8, spec_in.shape)) {}
+
+Parts::Parts(Spec spec_in, Array codes_in)
     : spec(std::move(spec_in)),
-      codes(DType::kUInt8, spec.shape),
-      scales(spec.scale_dtype, spec.scale_shape()),
-      offsets(spec.scale_dtype, spec.format->has_offset() ? spec.scale_shape() : Shape{0}),
-      nested_scales(DType::kFloat32, {spec.nested_scale_count()}),
+      codes(std::move(codes_in)),
+      scales(allocate_field(spec, Field::kScales)),
+      offsets(allocate_field(spec, Field::kOffsets)),
+      super_scales(allocate_field(spec, Field::kSuperScales)),
+      super_offsets(allocate_field(spec, Field::kSuperOffsets)),
       table(spec.format->table),
       nested_table(dynamic_table()) {}
+
+const Array& Parts::operator[](Field field) const {
+  return *std::array{&scales, &offsets, &super_scales, &super_offsets}[static_cast<size_t>(field)];
+}
 
 Array signed_codes(const Parts& parts) {
   Array extended(DType::kInt8, parts.spec.shape);
@@ -28,9 +44,37 @@ const Table& dynamic_table() {
   return table;
 }
 
-ScaleDecoder scale_decoder(const Parts& parts) {
-  return {parts.spec.scale_type(), parts.constants, parts.spec.nested_group_size,
-          parts.nested_scales.data(), parts.nested_table.data()};
+Scalings::Scalings(const Parts& parts)
+    : decoder{parts.spec.scales, parts.constants, parts.nested_table.data()},
+      parts_(parts),
+      grouping_(parts.spec),
+      scale_bytes_(size_of(parts.scales.dtype())),
+      offset_bytes_(size_of(parts.offsets.dtype())) {}
+
+void Scalings::read_super_group(int64_t group, StoredScaling& stored) const {
+  const int64_t size = decoder.declared.super_group;
+  int64_t index = group / size;
+  if (!parts_.spec.is_nested()) {
+    const int64_t line = group / grouping_.inner;
+    const int64_t per_line = ceil_div(grouping_.per_line, size);
+    index = (line / grouping_.per_line * per_line + line % grouping_.per_line / size) *
+                grouping_.inner +
+            group % grouping_.inner;
+  }
+  const int64_t bytes = size_of(parts_.super_scales.dtype());
+  stored.super_scale = load_bits(parts_.super_scales.data(), bytes, index);
+  if (decoder.declared.offset == Offset::kCoded) {
+    stored.super_offset = load_bits(parts_.super_offsets.data(), bytes, index);
+  }
+}
+
+Array decode_all(const Parts& parts, float Scaling::* which) {
+  const Scalings scalings(parts);
+  Array numbers(DType::kFloat32, parts.spec.scale_shape());
+  for (int64_t i = 0, count = numbers.size(); i < count; ++i) {
+    numbers.data<float>()[i] = scalings[i].*which;
+  }
+  return numbers;
 }
 
 }  // namespace packmul::detail

@@ -2,26 +2,30 @@
 // the scalar reference reads it. It lives only while a tensor is being made or exported.
 #pragma once
 
-#include <array>
 #include <cstdint>
 
-#include "format/constants.h"
+#include "base/memory.h"
+#include "format/scales.h"
 #include "format/spec.h"
 #include "packmul/array.h"
 
 namespace packmul::detail {
 
-using Table = std::array<float, 256>;
-
 struct Parts {
   /// Allocates every array that `spec` calls for, uninitialized, and sets the usual tables.
-  explicit Parts(Spec spec);
+  explicit Parts(const Spec& spec);
+  /// The same, but for the codes.
+  Parts(Spec spec, Array codes);
+
+  const Array& operator[](Field field) const;
 
   Spec spec;
-  Array codes;          ///< uint8, in the tensor's shape, each below 2^bits.
-  Array scales;         ///< As stored: `spec.scale_dtype`, `spec.scale_shape()`.
-  Array offsets;        ///< Like the scales, or empty.
-  Array nested_scales;  ///< float32, or empty.
+  Array codes;  ///< uint8, in the tensor's shape, each below 2^bits.
+  // One for each `Field`, as `spec.numbers` describes it. An integer takes a byte here too.
+  Array scales;
+  Array offsets;
+  Array super_scales;
+  Array super_offsets;
   Constants constants;
   Table table;
   Table nested_table;
@@ -30,43 +34,50 @@ struct Parts {
 /// The codes of a signed format, extended to int8.
 Array signed_codes(const Parts& parts);
 
-/// The table of dynamic8, which double quantization codes scales in.
-const Table& dynamic_table();
+/// Element `index` of an array whose elements are 1, 2 or 4 `bytes`.
+inline uint32_t load_bits(const void* array, int64_t bytes, int64_t index) {
+  if (bytes == 4) return load<uint32_t>(array, index);
+  return bytes == 2 ? load<uint16_t>(array, index) : load<uint8_t>(array, index);
+}
 
-/// Turns stored scales into numbers.
-struct ScaleDecoder {
-  ScaleType type;
-  Constants constants;
-  int64_t nested_group_size;
-  const void* nested_scales;
-  const float* nested_table;
+/// Rounds `scale` to a float type, E8M0 or E4M3, and makes it element `index` of `scales`.
+inline void store_scale(ScaleType type, void* scales, int64_t index, float scale) {
+  switch (type) {
+    case ScaleType::kFloat16: store(scales, index, to_f16(scale)); break;
+    case ScaleType::kBFloat16: store(scales, index, to_bf16(scale)); break;
+    case ScaleType::kE8M0: store(scales, index, to_e8m0(scale)); break;
+    case ScaleType::kE4M3: store(scales, index, to_e4m3(scale)); break;
+    default: store(scales, index, scale);
+  }
+}
 
-  /// The scale of `group`, which is element `position` of `stored`. Offsets decode the same way.
-  float operator()(const void* stored, int64_t position, int64_t group) const {
-    switch (type) {
-      case ScaleType::kFloat32: return load<float>(stored, position);
-      case ScaleType::kFloat16: return from_f16(load<uint16_t>(stored, position));
-      case ScaleType::kBFloat16: return from_bf16(load<uint16_t>(stored, position));
-      case ScaleType::kE8M0: return from_e8m0(load<uint8_t>(stored, position));
-      case ScaleType::kE4M3:
-        return from_e4m3(load<uint8_t>(stored, position)) * constants.tensor_scale;
-      case ScaleType::kNested: break;
+/// The scale and offset of each group of some `Parts`, which must outlive this.
+class Scalings {
+ public:
+  explicit Scalings(const Parts& parts);
+
+  Scaling operator[](int64_t group) const {
+    StoredScaling stored{load_bits(parts_.scales.data(), scale_bytes_, group)};
+    const Scales& declared = decoder.declared;
+    if (declared.offset != Offset::kNone) {
+      stored.offset = load_bits(parts_.offsets.data(), offset_bytes_, group);
     }
-    return nested(load<uint8_t>(stored, position),
-                  load<float>(nested_scales, group / nested_group_size));
+    if (declared.super_group > 0) read_super_group(group, stored);
+    return decoder(stored);
   }
 
-  float nested(uint8_t code, float second_level) const {
-    return nested_table[code] * second_level + constants.nested_offset;
-  }
+  ScaleDecoder decoder;
+
+ private:
+  void read_super_group(int64_t group, StoredScaling& stored) const;
+
+  const Parts& parts_;
+  Grouping grouping_;
+  int64_t scale_bytes_;
+  int64_t offset_bytes_;
 };
 
-ScaleDecoder scale_decoder(const Parts& parts);
-
-/// The meaning of every format. Product and sum round separately, and a format without offsets
-/// adds none, which keeps the sign of a zero.
-inline float decode(float entry, float scale, float offset, bool has_offset) {
-  return has_offset ? entry * scale + offset : entry * scale;
-}
+/// Every group's scale, or offset, as float32 in the shape of `spec.scale_shape()`.
+Array decode_all(const Parts& parts, float Scaling::* which);
 
 }  // namespace packmul::detail

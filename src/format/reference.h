@@ -16,16 +16,14 @@ struct Weight {
 
 inline std::vector<Weight> dequantize(const Parts& parts) {
   const Grouping grouping(parts.spec);
-  const ScaleDecoder read = scale_decoder(parts);
+  const Scalings scalings(parts);
   const bool has_offset = parts.spec.format->has_offset();
   std::vector<Weight> weights(parts.codes.size());
   for (int64_t i = 0; i < std::ssize(weights); ++i) {
-    const int64_t group = grouping.group_of(i);
+    const Scaling scaling = scalings[grouping.group_of(i)];
     const float entry = parts.table[parts.codes.data<uint8_t>()[i]];
-    const float scale = read(parts.scales.data(), group, group);
-    const float offset = has_offset ? read(parts.offsets.data(), group, group) : 0;
-    weights[i] = {decode(entry, scale, offset, has_offset),
-                  std::abs(double{entry} * scale) + std::abs(offset)};
+    weights[i] = {decode(entry, scaling, has_offset),
+                  std::abs(double{entry} * scaling.scale) + std::abs(scaling.offset)};
   }
   return weights;
 }

@@ -1,5 +1,6 @@
 #include "format/spec.h"
 
+#include <bit>
 #include <utility>
 
 #include "base/check.h"
@@ -10,9 +11,39 @@ namespace {
 constexpr size_t kMostAxes = 32;
 constexpr int64_t kLargestGroup = int64_t{1} << 56;
 
-DType usual_scale_dtype(const Format& format, DType dtype) {
-  if (format.has_offset()) return dtype;
-  return format.has_nan_scale() ? DType::kUInt8 : DType::kFloat32;
+DType dtype_of(ScaleType type) {
+  switch (type) {
+    case ScaleType::kFloat32: return DType::kFloat32;
+    case ScaleType::kFloat16: return DType::kFloat16;
+    case ScaleType::kBFloat16: return DType::kBFloat16;
+    default: return DType::kUInt8;
+  }
+}
+
+bool is_integer(ScaleType type) {
+  return type == ScaleType::kUnsigned || type == ScaleType::kSigned;
+}
+
+// Whether the kernels have a decoder for it. What users give can't make this false, but a new
+// format's declaration could.
+bool is_readable(const Spec& spec) {
+  const Scales& scales = spec.scales;
+  const auto fits_byte = [](int bits) { return bits >= 1 && bits <= 8; };
+  const bool has_codes = scales.offset == Offset::kCoded || scales.offset == Offset::kZeroPoint;
+  if ((scales.offset != Offset::kNone) != spec.format->has_offset() ||
+      (has_codes && !(fits_byte(scales.offset_bits) && spec.axis))) {
+    return false;
+  }
+  if (is_integer(scales.type)) {
+    return spec.axis && fits_byte(scales.bits) && scales.super_group > 0 &&
+           std::has_single_bit(static_cast<uint64_t>(scales.super_group)) &&
+           is_float(dtype_of(scales.super_type)) &&
+           (scales.offset == Offset::kNone || scales.offset == Offset::kCoded);
+  }
+  if (is_float(dtype_of(scales.type))) {
+    return scales.super_group == 0 && scales.offset != Offset::kCoded;
+  }
+  return spec.is_nested() || (scales == spec.format->scales && spec.format->has_nan_scale());
 }
 
 int resolve_axis(std::string_view op, int axis, const Shape& shape) {
@@ -23,25 +54,60 @@ int resolve_axis(std::string_view op, int axis, const Shape& shape) {
 
 }  // namespace
 
-ScaleType Spec::scale_type() const {
-  if (nested_group_size > 0) return ScaleType::kNested;
-  switch (scale_dtype) {
-    case DType::kFloat32: return ScaleType::kFloat32;
-    case DType::kFloat16: return ScaleType::kFloat16;
-    case DType::kBFloat16: return ScaleType::kBFloat16;
-    default: return format->family == Family::kMx ? ScaleType::kE8M0 : ScaleType::kE4M3;
+std::optional<ScaleType> type_of(const Scales& scales, Field field) {
+  if (field == Field::kScales) return scales.type;
+  if (field == Field::kOffsets) {
+    if (scales.offset == Offset::kNone) return std::nullopt;
+    return scales.offset == Offset::kFloat ? scales.type : ScaleType::kUnsigned;
   }
+  const bool present =
+      scales.super_group > 0 && (field == Field::kSuperScales || scales.offset == Offset::kCoded);
+  return present ? std::optional(scales.super_type) : std::nullopt;
 }
+
+ScaleType scale_type_of(std::string_view op, DType dtype) {
+  check_float(op, "the scales", dtype);
+  if (dtype == DType::kFloat32) return ScaleType::kFloat32;
+  return dtype == DType::kFloat16 ? ScaleType::kFloat16 : ScaleType::kBFloat16;
+}
+
+void nest(std::string_view op, Spec& spec, int64_t size) {
+  if (!spec.format->double_quant) {
+    fail(op, "double_quant is for nf4, fp4 and dynamic8, not ", spec.format->name);
+  }
+  if (size < 1 || size > kLargestGroup) {
+    fail(op, "the nested group size must be positive, not ", size);
+  }
+  spec.scales = *spec.format->double_quant;
+  spec.scales.super_group = size;
+}
+
+DType Spec::scale_dtype() const { return dtype_of(scales.type); }
 
 Shape Spec::scale_shape() const {
   if (!axis) return {ceil_div(element_count(shape), group_size)};
-  Shape scales = shape;
-  scales[*axis] = ceil_div(shape[*axis], group_size);
-  return scales;
+  Shape lengths = shape;
+  lengths[*axis] = ceil_div(shape[*axis], group_size);
+  return lengths;
 }
 
-int64_t Spec::nested_scale_count() const {
-  return nested_group_size > 0 ? ceil_div(element_count(scale_shape()), nested_group_size) : 0;
+int stored_bits(const Scales& scales, Field field) {
+  const std::optional<ScaleType> type = type_of(scales, field);
+  if (!type) return 0;
+  if (is_integer(*type)) return field == Field::kScales ? scales.bits : scales.offset_bits;
+  return 8 * static_cast<int>(size_of(dtype_of(*type)));
+}
+
+Numbers Spec::numbers(Field field) const {
+  const std::optional<ScaleType> type = type_of(scales, field);
+  if (!type) return {};
+  Shape lengths = scale_shape();
+  if (is_super(field)) {
+    if (is_nested()) lengths = {element_count(lengths)};
+    int64_t& length = lengths[is_nested() ? 0 : axis.value_or(0)];
+    length = ceil_div(length, scales.super_group);
+  }
+  return {dtype_of(*type), stored_bits(scales, field), std::move(lengths)};
 }
 
 Spec make_spec(std::string_view op, const Format& format, Shape shape, DType dtype,
@@ -51,7 +117,9 @@ Spec make_spec(std::string_view op, const Format& format, Shape shape, DType dty
             .dtype = dtype,
             .group_size = group_size.value_or(format.default_group_size),
             .axis = std::nullopt,
-            .scale_dtype = usual_scale_dtype(format, dtype)};
+            .scales = format.scales};
+  check_float(op, "the tensor", dtype);
+  if (spec.scales.type == ScaleType::kLikeTensor) spec.scales.type = scale_type_of(op, dtype);
   if (axis) spec.axis = resolve_axis(op, *axis, spec.shape);
   if (spec.group_size == kWholeRow) {
     spec.group_size =
@@ -71,22 +139,11 @@ void validate(std::string_view op, const Spec& spec) {
   if (spec.group_size < 1 || spec.group_size > kLargestGroup) {
     fail(op, "group_size must be positive, or -1 for a whole row, not ", spec.group_size);
   }
-  if (spec.nested_group_size < 0 || spec.nested_group_size > kLargestGroup) {
-    fail(op, "the nested group size must be positive, not ", spec.nested_group_size);
-  }
-  const bool nested = spec.nested_group_size > 0;
-  if (nested && format.family != Family::kCodebook) {
-    fail(op, "double_quant is for nf4, fp4 and dynamic8, not ", format.name);
-  }
   if ((spec.own_table && (format.element != Element::kListed || format.bits != 8)) ||
-      (spec.own_nested_table && !nested)) {
+      (spec.own_nested_table && !spec.is_nested())) {
     fail(op, "only dynamic8 codes and nested scales can have a table of their own");
   }
-  const DType expected = nested ? DType::kUInt8 : usual_scale_dtype(format, spec.scale_dtype);
-  if (format.has_offset()) check_float(op, "the scales", spec.scale_dtype);
-  if (spec.scale_dtype != expected) {
-    fail<TypeError>(op, format.name, " scales must be ", expected, ", not ", spec.scale_dtype);
-  }
+  if (!is_readable(spec)) fail(op, "no kernel reads the scales declared for ", format.name);
 }
 
 Grouping::Grouping(const Spec& spec) : size(spec.group_size) {

@@ -1,6 +1,7 @@
 // Everything about a quantized tensor but its numbers.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -11,8 +12,20 @@
 
 namespace packmul::detail {
 
-/// How one scale is stored.
-enum class ScaleType : uint8_t { kFloat32, kFloat16, kBFloat16, kE8M0, kE4M3, kNested };
+/// The arrays that a tensor may have besides its codes.
+enum class Field : uint8_t { kScales, kOffsets, kSuperScales, kSuperOffsets };
+
+inline constexpr std::array kFields{Field::kScales, Field::kOffsets, Field::kSuperScales,
+                                    Field::kSuperOffsets};
+
+inline bool is_super(Field field) { return field >= Field::kSuperScales; }
+
+/// What one of those holds.
+struct Numbers {
+  DType dtype = DType::kFloat32;  ///< In `Parts` and in files: a float type, or uint8 for codes.
+  int bits = 0;                   ///< From `stored_bits`.
+  Shape shape = {0};
+};
 
 struct Spec {
   const Format* format = nullptr;
@@ -20,10 +33,8 @@ struct Spec {
   DType dtype = DType::kFloat32;
   int64_t group_size = 1;
   std::optional<int> axis;  ///< From 0. With none, groups run over the flattened tensor.
-  /// The type of the stored scales and offsets: a float type, or uint8 for coded scales.
-  DType scale_dtype = DType::kFloat32;
-  /// Under double quantization, how many scales share a second-level scale; otherwise 0.
-  int64_t nested_group_size = 0;
+  /// The format's, or those of its `double_quant`, and never `kLikeTensor`.
+  Scales scales = {};
   /// Whether the tensor came with a 256-entry table, for codes or for nested scales, that differs
   /// from ours. bitsandbytes' has changed in the last place between releases.
   bool own_table = false;
@@ -31,11 +42,25 @@ struct Spec {
 
   bool operator==(const Spec&) const = default;
 
-  ScaleType scale_type() const;
+  /// Whether it is double-quantized.
+  bool is_nested() const { return scales.type == ScaleType::kDynamic8; }
+  DType scale_dtype() const;
   /// The tensor's shape with the count of groups on the axis, or just that count.
   Shape scale_shape() const;
-  int64_t nested_scale_count() const;
+  Numbers numbers(Field field) const;
 };
+
+/// How a field's numbers are stored, if there are any.
+std::optional<ScaleType> type_of(const Scales& scales, Field field);
+
+/// The bits that each number of a field really takes, or 0 if there are none.
+int stored_bits(const Scales& scales, Field field);
+
+/// The scale type of a float type. Any other is an error.
+ScaleType scale_type_of(std::string_view op, DType dtype);
+
+/// Gives `spec` its format's double quantization, in super-groups of `size`.
+void nest(std::string_view op, Spec& spec, int64_t size);
 
 /// A spec with the format's usual scales. It resolves a negative axis, `kWholeRow` and defaults.
 Spec make_spec(std::string_view op, const Format& format, Shape shape, DType dtype,

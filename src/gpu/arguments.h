@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "base/dialect.h"
+#include "base/constant.h"
 
 namespace packmul::detail::gpu {
 
@@ -22,6 +22,12 @@ struct Divisor {
   int64_t shift;
 };
 
+/// A `Placement`.
+struct FieldArguments {
+  int64_t at;
+  int64_t row_bytes;
+};
+
 /// A `Geometry`. The offsets of tables that the tensor doesn't bring itself are 0.
 struct WeightArguments {
   int64_t rows;
@@ -30,15 +36,15 @@ struct WeightArguments {
   int64_t inner;
   int64_t groups_per_row;
   int64_t rows_start_groups;
-  int64_t interleaved_scales;
   int64_t ragged;  ///< Groups may end inside an octet.
   Divisor group;
-  Divisor nested_group;
+  Divisor super_group;
   int64_t table_at;
   int64_t nested_table_at;
-  int64_t nested_scales_at;
-  int64_t scales_at;
-  int64_t offsets_at;
+  FieldArguments scales;
+  FieldArguments offsets;
+  FieldArguments super_scales;
+  FieldArguments super_offsets;
   int64_t codes_at;
 };
 
@@ -151,10 +157,9 @@ struct EncodeArguments {
   int64_t tensor_scale;  ///< The bits of a float32, like the next.
   int64_t tensor_range;
   int64_t uses_peak;  ///< Those two follow from the tensor's peak instead.
-  int64_t centred;    ///< The values are scales, from which the nested offset is taken first.
+  int64_t nests;      ///< The values are `weight`'s scales, to be double-quantized.
   int64_t writes;
   ArrayArguments out;
-  int64_t out_at;
   int64_t scale_type;
   int64_t keeps_constants;  ///< The scales' buffer is a packed tensor, which starts with them.
   WeightArguments weight;   ///< Where in their buffer the scales and offsets go.

@@ -22,21 +22,24 @@ WeightArguments describe_weight(const Geometry& geometry) {
   const Spec& spec = geometry.spec;
   // Any column is in a row's only group, so a shift serves whatever its length.
   const bool one_group = geometry.rows_start_groups && geometry.groups_per_row <= 1;
+  const auto field = [&](Field which) {
+    return FieldArguments{geometry[which].at, geometry[which].row_bytes};
+  };
   return {.rows = geometry.rows,
           .columns = geometry.columns,
           .blocks = geometry.blocks,
           .inner = geometry.inner,
           .groups_per_row = geometry.groups_per_row,
           .rows_start_groups = geometry.rows_start_groups,
-          .interleaved_scales = geometry.interleaved_scales,
           .ragged = geometry.group_alignment() < kOctet,
           .group = divisor(one_group ? int64_t{1} << 62 : spec.group_size),
-          .nested_group = divisor(spec.nested_group_size),
+          .super_group = divisor(spec.scales.super_group),
           .table_at = spec.own_table ? geometry.table_at : 0,
           .nested_table_at = spec.own_nested_table ? geometry.nested_table_at : 0,
-          .nested_scales_at = geometry.nested_scales_at,
-          .scales_at = geometry.scales_at,
-          .offsets_at = geometry.offsets_at,
+          .scales = field(Field::kScales),
+          .offsets = field(Field::kOffsets),
+          .super_scales = field(Field::kSuperScales),
+          .super_offsets = field(Field::kSuperOffsets),
           .codes_at = geometry.codes_at};
 }
 

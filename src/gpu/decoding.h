@@ -15,7 +15,9 @@ struct Resident {
   const Spec& spec() const { return geometry->spec; }
 
   Variant variant(Kind kind, DType dtype = DType::kFloat32) const {
-    return {kind, spec().format, spec().scale_type(), dtype};
+    Scales scales = spec().scales;
+    scales.super_group = std::min<int64_t>(scales.super_group, 1);
+    return {kind, spec().format, scales, dtype};
   }
 };
 

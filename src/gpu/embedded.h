@@ -4,7 +4,7 @@
 
 namespace packmul::detail::gpu {
 
-/// The text of a file under src/ that kernels are made of, or nothing if it is not one of those.
+/// The text of a file that kernels are made of, as `#include` names it, or nothing for any other.
 /// CMake writes the definition.
 std::string_view embedded_file(std::string_view path);
 

@@ -179,11 +179,12 @@ void add_tgmm(Job& job, const ArrayView& lhs, const ArrayView& rhs, const ArrayV
                   add_bands(job, group_sizes, cutting)});
 }
 
-DType common_type(Backend backend, const Operand& left, const Operand& right, int64_t depth) {
+DType common_type(const Backend& backend, const Operand& left, const Operand& right,
+                  int64_t depth) {
   constexpr int64_t kDeepestInteger = (int64_t{1} << 31) / (128 * 128) - 1;
   const DType a = left.array.dtype;
   const DType b = right.array.dtype;
-  if (backend == Backend::kMetal) return DType::kFloat32;
+  if (!backend.multiplies_narrow_types) return DType::kFloat32;
   // Bare elements fit any of the float types.
   if (left.scales != nullptr && right.scales != nullptr) {
     return a == DType::kInt8 && b == a && depth <= kDeepestInteger ? a : DType::kBFloat16;

@@ -41,6 +41,6 @@ void add_tgmm(Job& job, const ArrayView& lhs, const ArrayView& rhs, const ArrayV
               const MutableArrayView& out, const TgmmOptions& options);
 
 /// What two plain factors are multiplied in: the narrowest type that holds both exactly.
-DType common_type(Backend backend, const Operand& left, const Operand& right, int64_t depth);
+DType common_type(const Backend& backend, const Operand& left, const Operand& right, int64_t depth);
 
 }  // namespace packmul::detail::gpu

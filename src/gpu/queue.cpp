@@ -7,25 +7,22 @@
 namespace packmul::detail::gpu {
 
 void Job::add_launch(Launch launch) {
-  // CUDA counts blocks in 31 bits, and Metal threads in 32.
-  const int64_t most = queue_.backend() == Backend::kCuda
-                           ? std::numeric_limits<int32_t>::max()
-                           : std::numeric_limits<uint32_t>::max() / launch.variant.threads();
+  const int64_t most = queue_.backend().most_blocks(threads(launch.variant.kind));
   if (launch.blocks > most) {
     fail(launch.variant.name(), "this needs ", launch.blocks, " blocks of threads, but ",
-         backend_name(queue_.backend()), " allows ", most, "; split the input");
+         queue_.backend().name, " allows ", most, "; split the input");
   }
   if (launch.blocks > 0) add(std::move(launch));
 }
 
-std::vector<Variant> Job::untrusted(const Use& use) const {
+std::vector<Variant> Job::untrusted(const CodePath& path) const {
   std::vector<Variant> variants;
   for (const Step& step : steps_) {
     const auto* launch = std::get_if<Launch>(&step);
     const auto* product = std::get_if<DenseProduct>(&step);
     if (launch == nullptr && product == nullptr) continue;
     const Variant& variant = launch != nullptr ? launch->variant : product->variant;
-    if (!queue_.trusted().contains(variant, use) &&
+    if (!queue_.trusted().contains(variant, path) &&
         std::find(variants.begin(), variants.end(), variant) == variants.end()) {
       variants.push_back(variant);
     }

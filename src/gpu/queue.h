@@ -10,7 +10,8 @@
 #include <variant>
 #include <vector>
 
-#include "gpu/variant.h"
+#include "base/memory.h"
+#include "gpu/backend.h"
 
 namespace packmul::detail::gpu {
 
@@ -43,27 +44,27 @@ struct Clear {
 using Step = std::variant<Launch, DenseProduct, Clear>;
 
 /// What sends a kernel down other branches: the operation, and such things as its arrays' types.
-struct Use {
+struct CodePath {
   std::string_view op;
   std::array<int, 5> particulars{};
 };
 
-/// The kernels that have agreed with the CPU on one device, and in which uses.
+/// The kernels that have agreed with the CPU on one device, and down which paths.
 class Trusted {
  public:
-  bool contains(const Variant& variant, const Use& use) const {
+  bool contains(const Variant& variant, const CodePath& path) const {
     const std::scoped_lock lock(mutex_);
-    return known_.contains({variant, use.op, use.particulars});
+    return known_.contains({variant, path.op, path.particulars});
   }
 
-  void add(const Variant& variant, const Use& use) {
+  void add(const Variant& variant, const CodePath& path) {
     const std::scoped_lock lock(mutex_);
-    known_.emplace(variant, use.op, use.particulars);
+    known_.emplace(variant, path.op, path.particulars);
   }
 
  private:
   mutable std::mutex mutex_;
-  std::set<std::tuple<Variant, std::string_view, decltype(Use::particulars)>> known_;
+  std::set<std::tuple<Variant, std::string_view, decltype(CodePath::particulars)>> known_;
 };
 
 /// Work in order on one device, for the length of one operation.
@@ -77,7 +78,7 @@ class Queue {
   Queue& operator=(const Queue&) = delete;
   virtual ~Queue() = default;
 
-  virtual Backend backend() const = 0;
+  virtual const Backend& backend() const = 0;
   virtual Trusted& trusted() = 0;
   virtual bool has_dense_product() = 0;
 
@@ -102,6 +103,7 @@ class Job {
   explicit Job(Queue& queue) : queue_(queue) {}
 
   Queue& queue() const { return queue_; }
+  int threads(Kind kind) const { return queue_.backend()[kind].threads; }
   const std::vector<Step>& steps() const { return steps_; }
 
   void add(Step step) { steps_.push_back(std::move(step)); }
@@ -116,7 +118,7 @@ class Job {
   }
 
   /// Those of its kernels that the device has yet to show right.
-  std::vector<Variant> untrusted(const Use& use) const;
+  std::vector<Variant> untrusted(const CodePath& path) const;
   void run() const;
 
  private:

@@ -41,10 +41,10 @@ Route dense_route(const Problem& problem) {
 
 Route choose_route(const Problem& problem, std::optional<Kind> wanted) {
   const Geometry& geometry = *problem.geometry;
-  const bool cuda = problem.backend == Backend::kCuda;
+  const Backend& backend = *problem.backend;
   const int span = geometry.group_alignment();
   const bool direct = problem.along && span >= 16 && geometry.columns <= kLongestDirectRow;
-  const bool halves = cuda && problem.dtype != DType::kFloat32;
+  const bool halves = backend.has(Kind::kFragments) && problem.dtype != DType::kFloat32;
   const bool vectors = problem.aligned && geometry.columns % 8 == 0;
   const auto [least, most] = std::minmax({geometry.rows, geometry.columns, problem.rows});
   const bool dense = problem.has_dense_product && !problem.grouped && least > 0 &&
@@ -67,14 +67,16 @@ Route choose_route(const Problem& problem, std::optional<Kind> wanted) {
     case Kind::kDense: return dense_route(problem);
     default: break;
   }
-  Route route = kind == Kind::kRows
-                    ? Route{kind, problem.dtype, rows <= 1 ? 1 : 4, std::min(span, kBlock)}
-                    : Route{kind, cuda ? problem.dtype : DType::kFloat32};
+  Route route =
+      kind == Kind::kRows
+          ? Route{kind, problem.dtype, rows <= 1 ? 1 : 4, std::min(span, kBlock)}
+          : Route{kind, backend.multiplies_narrow_types ? problem.dtype : DType::kFloat32};
   if (problem.along && span < 16) {
     route.note = "groups that don't start on multiples of 16 inputs rule out the fused kernels";
   } else if (direct && halves && !vectors) {
     route.note = "the fused tensor-core kernel needs rows that start on multiples of 16 bytes";
-  } else if (cuda && !problem.has_dense_product && !problem.grouped && rows > kMostForTiles) {
+  } else if (backend.may_have_dense_product && !problem.has_dense_product && !problem.grouped &&
+             rows > kMostForTiles) {
     route.note = "cuBLAS was not found";
   }
   return route;

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "gpu/variant.h"
+#include "gpu/backend.h"
 #include "tensor/geometry.h"
 
 namespace packmul::detail::gpu {
@@ -22,7 +22,7 @@ struct Route {
 
 /// A product of plain activations and a packed weight.
 struct Problem {
-  Backend backend;
+  const Backend* backend;
   const Geometry* geometry;
   bool along;  ///< It sums along the held matrix's rows.
   DType dtype;

@@ -1,4 +1,4 @@
-// Naming one compiled kernel, and making its source.
+// Naming one compiled kernel.
 #pragma once
 
 #include <compare>
@@ -6,15 +6,12 @@
 #include <string>
 #include <string_view>
 
-#include "encode/method.h"
+#include "packmul/array.h"
+#include "packmul/format.h"
 
 namespace packmul::detail::gpu {
 
-enum class Backend : uint8_t { kCuda, kMetal };
-
-std::string_view backend_name(Backend backend);
-
-/// Each is the file of that name under a kernel/ folder. Metal has the first five.
+/// What a step does. A back end has kernels for some of these.
 enum class Kind : uint8_t {
   kRows,
   kTiles,
@@ -37,23 +34,17 @@ std::string_view kind_name(Kind kind);
 struct Variant {
   Kind kind;
   const Format* format = nullptr;
-  ScaleType scale_type = ScaleType::kFloat32;
+  Scales scales = {};             ///< A super-group's size is a shape, so here it is at most 1.
   DType dtype = DType::kFloat32;  ///< What a product multiplies in, or reads.
   int rows = 0;                   ///< Of activations, for each block.
   int span = 0;                   ///< Inputs that are known to share a scale.
-  int encoder = -1;               ///< From `find_encoder`.
+  std::string_view encoder = {};  ///< A `NamedEncoder`'s name, and its file.
+  std::string_view encoder_file = {};
 
   auto operator<=>(const Variant&) const = default;
 
   /// Also its function's name, such as "packmul_rows_affine4_f16_bfloat16_r1_s32".
   std::string name() const;
-  int threads() const;
 };
-
-/// The number of an encoder that can run on a GPU, or -1.
-int find_encoder(Encoder* encoder);
-
-/// One file of ASCII text, with one entry point.
-std::string source_of(const Variant& variant, Backend backend);
 
 }  // namespace packmul::detail::gpu

@@ -53,8 +53,8 @@ Array quant_state(const Parts& parts) {
       .add("blocksize", spec.group_size)
       .add("dtype", std::string(name_of(spec.dtype)))
       .add("shape", spec.shape);
-  if (spec.nested_group_size > 0) {
-    state.add("nested_blocksize", spec.nested_group_size)
+  if (spec.is_nested()) {
+    state.add("nested_blocksize", spec.scales.super_group)
         .add("nested_dtype", std::string("float32"))
         .add("nested_offset", double{parts.constants.nested_offset});
   }
@@ -63,8 +63,8 @@ Array quant_state(const Parts& parts) {
 
 void import_scales(const Import& in, const std::string& prefix, Parts& parts) {
   in.copy(prefix + "absmax", parts.scales);
-  if (parts.spec.nested_group_size > 0) {
-    in.copy(prefix + "nested_absmax", parts.nested_scales);
+  if (parts.spec.is_nested()) {
+    in.copy(prefix + "nested_absmax", parts.super_scales);
     parts.nested_table = in.table(prefix + "nested_quant_map");
     parts.spec.own_nested_table = parts.nested_table != dynamic_table();
   }
@@ -73,22 +73,21 @@ void import_scales(const Import& in, const std::string& prefix, Parts& parts) {
 Parts import_8bit(const Import& in) {
   const Format& format = in.format("dynamic8");
   if (format.name != "dynamic8") {
-    if (format.family == Family::kCodebook) in.get(concat(kState, format.name));
+    if (format.element == Element::kListed) in.get(concat(kState, format.name));
     in.require_format(false, format, kFormats);
   }
   const ArrayView& codes = in.get("codes", DType::kUInt8);
   Spec spec =
       make_spec(in.op, format, codes.shape, DType::kFloat32, in.options.group_size, std::nullopt);
   if (in.has("nested_absmax")) {
-    spec.nested_group_size = spec.group_size;
-    spec.scale_dtype = DType::kUInt8;
+    nest(in.op, spec, spec.group_size);
   }
   Parts parts(in.recorded_spec(spec));
   in.copy("codes", parts.codes);
   import_scales(in, "", parts);
   parts.table = in.table("quant_map");
   parts.spec.own_table = parts.table != format.table;
-  if (spec.nested_group_size > 0) parts.constants.nested_offset = in.number("nested_offset");
+  if (spec.is_nested()) parts.constants.nested_offset = in.number("nested_offset");
   return parts;
 }
 
@@ -104,8 +103,7 @@ Parts import_4bit(const Import& in, const Format& format) {
                         state.integer("blocksize"), std::nullopt);
   float nested_offset = 0;
   if (state.has("nested_blocksize")) {
-    spec.nested_group_size = state.integer("nested_blocksize");
-    spec.scale_dtype = DType::kUInt8;
+    nest(op, spec, state.integer("nested_blocksize"));
     const double offset = state.number("nested_offset");
     if (std::abs(offset) > std::numeric_limits<float>::max()) {
       fail(op, "nested_offset ", offset, " is beyond float32");
@@ -133,18 +131,18 @@ Parts import_4bit(const Import& in, const Format& format) {
 Tensors export_bitsandbytes(const Export& out) {
   const Parts& parts = out.parts;
   const Spec& spec = parts.spec;
-  out.require_format(out.format().family == Family::kCodebook, kFormats);
+  out.require_format(out.format().element == Element::kListed, kFormats);
   if (const Grouping grouping(spec); spec.axis && grouping.outer * grouping.inner > 1) {
     out.require_whole_groups();
   }
   const bool four_bits = out.format().bits == 4;
   const std::string prefix = four_bits ? "weight." : "";
   Tensors tensors{
-      {prefix + "absmax", parts.scales.relabel(spec.scale_dtype, {parts.scales.size()})},
+      {prefix + "absmax", parts.scales.relabel(spec.scale_dtype(), {parts.scales.size()})},
       {prefix + "quant_map",
        Array(ArrayView{parts.table.data(), DType::kFloat32, {int64_t{1} << out.format().bits}})}};
-  if (spec.nested_group_size > 0) {
-    tensors[prefix + "nested_absmax"] = parts.nested_scales;
+  if (spec.is_nested()) {
+    tensors[prefix + "nested_absmax"] = parts.super_scales;
     tensors[prefix + "nested_quant_map"] = table_tensor(parts.nested_table);
   }
   if (four_bits) {
@@ -153,10 +151,10 @@ Tensors export_bitsandbytes(const Export& out) {
     tensors[concat(kState, out.format().name)] = quant_state(parts);
   } else {
     tensors["codes"] = parts.codes;
-    if (spec.nested_group_size > 0) {
-      if (spec.nested_group_size != spec.group_size) {
+    if (spec.is_nested()) {
+      if (spec.scales.super_group != spec.group_size) {
         fail(out.op, "the layout nests 8-bit scales in groups of ", spec.group_size, ", not ",
-             spec.nested_group_size);
+             spec.scales.super_group);
       }
       tensors["nested_offset"] = scalar_tensor(parts.constants.nested_offset, {1});
     }

@@ -129,8 +129,11 @@ Spec Import::row_spec(const Format& format, std::string_view codes, int bits,
   }
   const DType dtype = options.dtype.value_or(is_float(scale_dtype) ? scale_dtype : DType::kFloat32);
   Spec spec = make_spec(op, format, shape, dtype, group_size, -1);
-  spec.scale_dtype = scale_dtype;
-  validate(op, spec);
+  if (format.scales.type == ScaleType::kLikeTensor)
+    spec.scales.type = scale_type_of(op, scale_dtype);
+  if (scale_dtype != spec.scale_dtype()) {
+    fail<TypeError>(op, format.name, " scales must be ", spec.scale_dtype(), ", not ", scale_dtype);
+  }
   return spec;
 }
 

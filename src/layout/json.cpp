@@ -143,6 +143,15 @@ bool Record::has(std::string_view key) const {
   return found != values_.end() && found->second.index() != 0;
 }
 
+void Record::refuse_keys_beyond(const Record& known) const {
+  for (const auto& [key, value] : values_) {
+    if (!known.values_.contains(key)) {
+      fail(op_, "has the key '", key,
+           "', which does not belong there; a newer packmul may read it");
+    }
+  }
+}
+
 const std::string& Record::string(std::string_view key) const {
   return get<std::string>(key, "a string");
 }

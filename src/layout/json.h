@@ -19,6 +19,8 @@ class Record {
   Record(std::string op, const ArrayView& text);
 
   bool has(std::string_view key) const;  ///< And it is not null.
+  /// Throws if it has a key that `known` lacks.
+  void refuse_keys_beyond(const Record& known) const;
   const std::string& string(std::string_view key) const;
   int64_t integer(std::string_view key) const;
   double number(std::string_view key) const;

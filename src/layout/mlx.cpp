@@ -65,7 +65,7 @@ Parts import_mlx(const Import& in) {
   const Format& format = in.format();
   in.require_format(in_mlx(format), format, kMlxFormats);
   Parts parts = import_words(in, format, "biases");
-  if (format.family == Family::kNvfp4 && in.has("global_scale")) {
+  if (format.has_tensor_scale() && in.has("global_scale")) {
     const float range = in.number("global_scale");
     parts.constants = {.tensor_scale = range / kNvfp4Range, .tensor_range = range};
   }

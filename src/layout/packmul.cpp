@@ -1,32 +1,69 @@
 // Our own layout, which holds any tensor and describes itself. docs/checkpoints.md specifies it.
+#include "layout/packmul.h"
+
 #include "layout/bitstream.h"
 #include "layout/exchange.h"
 #include "layout/json.h"
 #include "layout/spec_record.h"
 
 namespace packmul::detail {
+namespace {
 
-// The codes are one flat stream. No layer's float weight has that shape, so a loader that doesn't
-// know the layout fails instead of taking the bytes for numbers.
-Tensors export_packmul(const Export& out) {
-  const Parts& parts = out.parts;
+Tensors all_but_codes(const Parts& parts) {
   const Spec& spec = parts.spec;
-  const Array flat = parts.codes.relabel(DType::kUInt8, {parts.codes.size()});
-  Tensors tensors{{"weight", pack_bits(flat, out.format().bits, DType::kUInt8)},
-                  {"weight.spec", spec_record(spec).finish()},
-                  {"weight.scales", parts.scales}};
-  if (out.format().has_offset()) tensors["weight.offsets"] = parts.offsets;
-  if (out.format().family == Family::kNvfp4) {
+  Tensors tensors{{"weight.spec", spec_record(spec).finish()}, {"weight.scales", parts.scales}};
+  if (spec.format->has_offset()) tensors["weight.offsets"] = parts.offsets;
+  if (spec.format->has_tensor_scale()) {
     tensors["weight.tensor_scale"] = scalar_tensor(parts.constants.tensor_scale, {1});
     tensors["weight.tensor_range"] = scalar_tensor(parts.constants.tensor_range, {1});
   }
-  if (spec.nested_group_size > 0) {
-    tensors["weight.nested_scales"] = parts.nested_scales;
+  if (spec.is_nested()) {
+    tensors["weight.nested_scales"] = parts.super_scales;
     tensors["weight.nested_offset"] = scalar_tensor(parts.constants.nested_offset, {1});
   }
   if (spec.own_table) tensors["weight.table"] = table_tensor(parts.table);
   if (spec.own_nested_table) tensors["weight.nested_table"] = table_tensor(parts.nested_table);
   return tensors;
+}
+
+// A later version may mean something by them, as an order of the columns would.
+void refuse_unknown_tensors(const Import& in, const Parts& parts) {
+  const Tensors known = all_but_codes(parts);
+  for (const auto& [name, tensor] : in.tensors) {
+    if (name.starts_with("weight.") && !known.contains(name)) {
+      fail(in.op, "the tensor '", name, "' is no part of this ", parts.spec.format->name,
+           " weight; a newer packmul may read it");
+    }
+  }
+}
+
+}  // namespace
+
+// The codes are one flat stream. No layer's float weight has that shape, so a loader that doesn't
+// know the layout fails instead of taking the bytes for numbers.
+Tensors export_packmul(const Export& out) {
+  const Parts& parts = out.parts;
+  const Array flat = parts.codes.relabel(DType::kUInt8, {parts.codes.size()});
+  Tensors tensors = all_but_codes(parts);
+  tensors["weight"] = pack_bits(flat, out.format().bits, DType::kUInt8);
+  return tensors;
+}
+
+std::optional<std::map<std::string, int64_t>> slice_lengths(const Spec& spec) {
+  if (spec.shape.size() < 2 || spec.axis == 0) return std::nullopt;
+  const int64_t elements = element_count({spec.shape.begin() + 1, spec.shape.end()});
+  const Shape scales = spec.scale_shape();
+  const int64_t groups =
+      spec.axis ? element_count({scales.begin() + 1, scales.end()}) : elements / spec.group_size;
+  if (elements * spec.format->bits % 8 != 0 || (!spec.axis && elements % spec.group_size != 0) ||
+      (spec.is_nested() && groups % spec.scales.super_group != 0)) {
+    return std::nullopt;
+  }
+  std::map<std::string, int64_t> lengths{{"weight", elements * spec.format->bits / 8},
+                                         {"weight.scales", spec.axis ? 1 : groups}};
+  if (spec.format->has_offset()) lengths["weight.offsets"] = lengths["weight.scales"];
+  if (spec.is_nested()) lengths["weight.nested_scales"] = groups / spec.scales.super_group;
+  return lengths;
 }
 
 Parts import_packmul(const Import& in) {
@@ -39,16 +76,17 @@ Parts import_packmul(const Import& in) {
   Parts parts(spec);
   in.copy("weight.scales", parts.scales);
   if (format.has_offset()) in.copy("weight.offsets", parts.offsets);
-  if (format.family == Family::kNvfp4) {
+  if (format.has_tensor_scale()) {
     parts.constants.tensor_scale = in.number("weight.tensor_scale");
     parts.constants.tensor_range = in.number("weight.tensor_range");
   }
-  if (spec.nested_group_size > 0) {
-    in.copy("weight.nested_scales", parts.nested_scales);
+  if (spec.is_nested()) {
+    in.copy("weight.nested_scales", parts.super_scales);
     parts.constants.nested_offset = in.number("weight.nested_offset");
   }
   if (spec.own_table) parts.table = in.table("weight.table");
   if (spec.own_nested_table) parts.nested_table = in.table("weight.nested_table");
+  refuse_unknown_tensors(in, parts);
   unpack_bits(stream, format.bits, parts.codes.relabel(DType::kUInt8, flat));
   return parts;
 }

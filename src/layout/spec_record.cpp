@@ -6,16 +6,24 @@
 
 namespace packmul::detail {
 
+int64_t layout_version(const Spec& spec) {
+  const bool has_float_offsets = spec.scales.offset == Offset::kFloat;
+  if (spec.scales == spec.format->scales || has_float_offsets || spec.is_nested()) return 1;
+  fail("packmul", "no version of our layout holds the scales of this ", spec.format->name,
+       " tensor");
+}
+
 RecordWriter spec_record(const Spec& spec) {
   RecordWriter record;
-  record.add("version", kLayoutVersion)
+  record.add("version", layout_version(spec))
       .add("format", spec.format->name)
       .add("shape", spec.shape)
       .add("dtype", std::string(name_of(spec.dtype)))
       .add("group_size", spec.group_size)
       .add("axis", spec.axis ? Record::Value(int64_t{*spec.axis}) : Record::Value());
-  if (spec.format->has_offset()) record.add("scale_dtype", std::string(name_of(spec.scale_dtype)));
-  if (spec.nested_group_size > 0) record.add("nested_group_size", spec.nested_group_size);
+  if (spec.format->has_offset())
+    record.add("scale_dtype", std::string(name_of(spec.scale_dtype())));
+  if (spec.is_nested()) record.add("nested_group_size", spec.scales.super_group);
   if (spec.own_table) record.add("table", std::string("stored"));
   if (spec.own_nested_table) record.add("nested_table", std::string("stored"));
   return record;
@@ -33,14 +41,18 @@ Spec read_spec(const std::string& op, const ArrayView& text) {
   }
   Spec spec = make_spec(op, find_format(record.string("format")), record.shape("shape"),
                         record.float_type("dtype"), record.integer("group_size"), axis);
-  if (spec.format->has_offset()) spec.scale_dtype = record.float_type("scale_dtype");
-  if (record.has("nested_group_size")) {
-    spec.nested_group_size = record.integer("nested_group_size");
-    spec.scale_dtype = DType::kUInt8;
-  }
+  if (spec.format->has_offset())
+    spec.scales.type = scale_type_of(op, record.float_type("scale_dtype"));
+  if (record.has("nested_group_size")) nest(op, spec, record.integer("nested_group_size"));
   spec.own_table = record.has("table");
   spec.own_nested_table = record.has("nested_table");
   validate(op, spec);
+  for (const char* key : {"table", "nested_table"}) {
+    if (record.has(key) && record.string(key) != "stored") {
+      fail(op, "'", key, "' must be 'stored', not '", record.string(key), "'");
+    }
+  }
+  record.refuse_keys_beyond(Record(op, spec_record(spec).finish().view()));
   return spec;
 }
 

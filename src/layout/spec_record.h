@@ -8,8 +8,12 @@
 
 namespace packmul::detail {
 
-/// The version of our layout that this release writes. It reads this one and every earlier one.
+/// The newest version of our layout. This release reads it and every earlier one.
 inline constexpr int64_t kLayoutVersion = 1;
+
+/// The lowest version that holds a tensor, which is what gets written, so that earlier releases
+/// read what they can. Throws if none does.
+int64_t layout_version(const Spec& spec);
 
 RecordWriter spec_record(const Spec& spec);
 Spec read_spec(const std::string& op, const ArrayView& text);

@@ -124,7 +124,7 @@ int stored_bits(const Format& format) { return format.bits == 4 ? 4 : 8; }
 Tensors export_microscaled(const Export& out) {
   out.require_whole_groups();
   out.require_multiple(8 / stored_bits(out.format()), "the codes in a byte");
-  if (out.format().family == Family::kNvfp4) out.require_group_size({16});
+  if (out.format().has_tensor_scale()) out.require_group_size({16});
   Array scales = out.by_row(out.parts.scales);
   if (out.options.swizzled_scales) {
     const Swizzle swizzle(scales.shape());
@@ -170,7 +170,7 @@ Parts import_microscaled(const Import& in, const Format& format) {
     fail(in.op, "'qdata' has ", int{*bad}, " at index ", unravel(bad - codes, parts.spec.shape),
          ", which is no 6-bit code");
   }
-  if (format.family == Family::kNvfp4 && in.has("per_tensor_scale")) {
+  if (format.has_tensor_scale() && in.has("per_tensor_scale")) {
     const float scale = in.number("per_tensor_scale");
     parts.constants = {.tensor_scale = scale, .tensor_range = scale * kNvfp4Range};
   }

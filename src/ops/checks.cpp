@@ -50,6 +50,13 @@ Sizes check_gmm(const ArrayView& lhs, const Shape& rhs, const ArrayView& group_s
 
 }  // namespace
 
+void check_storage(const Geometry& geometry, const void* address, int64_t bytes) {
+  if (bytes != geometry.nbytes || reinterpret_cast<uintptr_t>(address) % alignof(float) != 0) {
+    fail("packmul", "a packed weight of shape ", geometry.spec.shape, " is ", geometry.nbytes,
+         " aligned bytes, but its storage has ", bytes);
+  }
+}
+
 void check_plan(Product product, const Spec& weight, int64_t rows) {
   if (rows < 0) fail("plan", "rows must not be negative, but is ", rows);
   if (weight.shape.size() != 3) check_rank(op_name(product), "the weight", weight.shape, 2);

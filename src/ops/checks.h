@@ -12,6 +12,7 @@
 #include "encode/method.h"
 #include "packmul/grouped.h"
 #include "packmul/ops.h"
+#include "tensor/geometry.h"
 
 namespace packmul::detail {
 
@@ -37,6 +38,9 @@ struct Sizes {
   int64_t depth;
   int64_t outputs;
 };
+
+/// Someone else's memory, which should hold a resident tensor.
+void check_storage(const Geometry& geometry, const void* address, int64_t bytes);
 
 void check_plan(Product product, const Spec& weight, int64_t rows);
 Sizes check_product(Product product, const ArrayView& x, const Spec& weight,

@@ -32,8 +32,13 @@ std::shared_ptr<void> allocate_on(const Device& device, int64_t bytes) {
 }  // namespace
 
 struct Access {
-  static QuantizedTensor make(const detail::Spec& spec, int device) {
-    return {std::make_shared<const detail::Geometry>(spec), device};
+  static QuantizedTensor make(const std::shared_ptr<const detail::Geometry>& geometry, int device) {
+    return {geometry, allocate_on(Device::at(device), geometry->nbytes), device};
+  }
+
+  static QuantizedTensor borrow(const TensorSpec& spec, const void* bytes, int device) {
+    // NOLINTNEXTLINE(*-const-cast): only a tensor that is being made is written
+    return {spec.geometry(), {std::shared_ptr<void>(), const_cast<void*>(bytes)}, device};
   }
 
   static void* bytes(const QuantizedTensor& q) { return q.bytes_.get(); }
@@ -47,13 +52,12 @@ struct Access {
   }
 };
 
-QuantizedTensor::QuantizedTensor(std::shared_ptr<const detail::Geometry> geometry, int device)
-    : geometry_(std::move(geometry)),
-      bytes_(allocate_on(Device::at(device), geometry_->nbytes)),
-      device_(device) {}
+QuantizedTensor::QuantizedTensor(std::shared_ptr<const detail::Geometry> geometry,
+                                 std::shared_ptr<void> bytes, int device)
+    : geometry_(std::move(geometry)), bytes_(std::move(bytes)), device_(device) {}
 
 QuantizedTensor::QuantizedTensor(const packmul::QuantizedTensor& q, const Stream& stream)
-    : QuantizedTensor(q.packed().shared_geometry(), stream.device) {
+    : QuantizedTensor(Access::make(q.packed().shared_geometry(), stream.device)) {
   StreamQueue(stream).write(bytes_.get(), q.packed().at(0), nbytes());
 }
 
@@ -67,12 +71,18 @@ const Format& QuantizedTensor::format() const { return *geometry_->spec.format; 
 const Shape& QuantizedTensor::shape() const { return geometry_->spec.shape; }
 int64_t QuantizedTensor::nbytes() const { return geometry_->nbytes; }
 
+QuantizedTensor borrow(const TensorSpec& spec, const void* bytes, int device) {
+  return Access::borrow(spec, bytes, device);
+}
+
 void synchronize(const Stream& stream) { StreamQueue(stream).finish(); }
 
 QuantizedTensor quantize(const Stream& stream, const ArrayView& w, std::string_view format,
                          const QuantizeOptions& options) {
   StreamQueue queue(stream);
-  QuantizedTensor q = Access::make(gpu::spec_of_quantized(w, format, options), stream.device);
+  QuantizedTensor q = Access::make(
+      std::make_shared<const detail::Geometry>(gpu::spec_of_quantized(w, format, options)),
+      stream.device);
   gpu::quantize(queue, w, format, options, Access::bytes(q));
   return q;
 }

@@ -1,13 +1,16 @@
 #include "packmul/grouped.h"
 
+#include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "cpu/decode.h"
 #include "cpu/dense.h"
 #include "cpu/multiply.h"
-#include "encode/groups.h"
+#include "encode/encode.h"
 #include "ops/planning.h"
+#include "tensor/concatenation.h"
 
 namespace packmul {
 namespace {
@@ -30,16 +33,28 @@ std::vector<cpu::Segment> local_groups(std::string_view op, const ArrayView& gro
   return segments;
 }
 
-Array transposed_matrices(const ArrayView& stack) {
+// Matrix `index` of `stack`, as [1, outputs, inputs] in `options.rhs_format`.
+QuantizedTensor rounded_matrix(const ArrayView& stack, int64_t index, const GmmOptions& options) {
   const int64_t rows = stack.shape[1];
   const int64_t columns = stack.shape[2];
-  Array turned(DType::kFloat32, {stack.shape[0], columns, rows});
-  for (int64_t first = 0; first < turned.size(); first += rows * columns) {
-    const void* matrix = static_cast<const std::byte*>(stack.data) + first * size_of(stack.dtype);
-    cpu::transpose(cpu::active_kernels(), {matrix, stack.dtype, rows, columns},
-                   turned.data<float>() + first, rows);
+  ArrayView matrix{
+      static_cast<const std::byte*>(stack.data) + index * rows * columns * size_of(stack.dtype),
+      stack.dtype,
+      {1, rows, columns}};
+  Array turned;
+  if (!options.transpose_rhs) {
+    // Rounding along the last axis is several times quicker, even with the copy.
+    turned = Array(DType::kFloat32, {1, columns, rows});
+    cpu::transpose(cpu::active_kernels(), {matrix.data, stack.dtype, rows, columns},
+                   turned.data<float>(), rows);
+    matrix = turned.view();
   }
-  return turned;
+  const auto encoding = operand_encoding("rhs_format", matrix, options.rhs_format);
+  try {
+    return detail::pack(detail::encode(encoding, matrix));
+  } catch (const Error& error) {
+    detail::fail("gmm", "in matrix ", index, " of rhs, as [1, outputs, inputs]: ", error.what());
+  }
 }
 
 // A checked call of gmm, with `lhs` rounded if that was asked for.
@@ -60,6 +75,26 @@ class Gmm {
     const cpu::Activations x = cpu::Activations::floats(kernels_, float_lhs());
     cpu::multiply_dense(kernels_, x, rhs, lhs_.columns, segments_, out_);
     fill_other_rows();
+  }
+
+  // Only the matrices that have rows are rounded, one at a time.
+  void round_and_run(const ArrayView& rhs) {
+    operand_encoding("rhs_format", rhs, options_.rhs_format);  // for its checks
+    const auto used = std::count_if(segments_.begin(), segments_.end(),
+                                    [](const cpu::Segment& segment) { return segment.rows > 0; });
+    detail::Concatenation stack(used);
+    int64_t count = 0;
+    for (cpu::Segment& segment : segments_) {
+      const int64_t index = std::exchange(segment.matrix, 0);
+      if (segment.rows == 0) continue;
+      stack.add(rounded_matrix(rhs, index, options_).packed());
+      segment.matrix = count++;
+    }
+    if (used > 0) {
+      run(stack.finish(), 2);
+    } else {
+      fill_other_rows();
+    }
   }
 
   void run(const QuantizedTensor& rhs, int summed) {
@@ -141,11 +176,7 @@ void gmm(const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_size
                                 {rhs.data, rhs.dtype, rhs.shape[1], rhs.shape[2]},
                                 options.transpose_rhs));
   } else {
-    // Rounding along the last axis is several times quicker, even with the copy.
-    const Array turned = options.transpose_rhs ? Array() : transposed_matrices(rhs);
-    const ArrayView by_output = options.transpose_rhs ? rhs : turned.view();
-    const auto encoding = operand_encoding("rhs_format", by_output, options.rhs_format);
-    call.run(detail::pack(detail::encode(encoding, by_output)), 2);
+    call.round_and_run(rhs);
   }
 }
 

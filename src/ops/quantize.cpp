@@ -1,6 +1,7 @@
 #include "packmul/quantize.h"
 
-#include "encode/groups.h"
+#include "encode/encode.h"
+#include "encode/simulate.h"
 #include "ops/checks.h"
 #include "tensor/packed.h"
 
@@ -12,15 +13,7 @@ using detail::fake_encoding;
 QuantizedTensor quantize(const ArrayView& w, std::string_view format,
                          const QuantizeOptions& options) {
   const detail::Encoding encoding = detail::make_encoding("quantize", w, format, options);
-  if (options.double_quant && encoding.encoder == detail::encode_search) {
-    // Which scales a group can have is known only once they have been nested.
-    detail::Parts parts = detail::encode_by_default(encoding, w, true);
-    detail::improve(detail::informed_by(w, encoding), w, {0, parts.scales.size()}, parts);
-    return detail::pack(parts);
-  }
-  detail::Parts parts = detail::encode(encoding, w);
-  if (options.double_quant) detail::nest_scales(encoding, parts);
-  return detail::pack(parts);
+  return detail::pack(detail::encode(encoding, w, options.double_quant));
 }
 
 void fake_quantize(const ArrayView& x, std::string_view format, const MutableArrayView& out,

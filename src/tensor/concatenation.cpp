@@ -1,60 +1,86 @@
 #include "tensor/concatenation.h"
 
-#include <cstring>
-
 #include "base/check.h"
+#include "format/rows.h"
 
 namespace packmul::detail {
 namespace {
 
-Spec with_length(Spec spec, int64_t length) {
-  spec.shape[0] = length;
-  validate("concatenate", spec);
-  return spec;
+constexpr std::string_view kOp = "concatenate";
+
+Heading heading_of(const Packed& packed) {
+  return {packed.spec(), packed.scale_decoder().constants, packed.table()};
+}
+
+// Whether the pieces' held rows, one after another, are the whole's, and on the same panels.
+bool lies_as_in_whole(const Geometry& piece) {
+  const Spec& spec = piece.spec;
+  return spec_of_rows(kOp, spec, spec.shape[0]) == spec &&
+         (spec.shape.size() == 3 || piece.rows % kLanes == 0);
 }
 
 }  // namespace
 
-Concatenation::Concatenation(const Packed& first, int64_t length)
-    : geometry_(std::make_shared<const Geometry>(with_length(first.spec(), length))) {
-  const Spec& spec = geometry_->spec;
-  if (spec.shape.size() < 2 || spec.shape.size() > 3 || spec.axis == 0 ||
-      !geometry_->interleaved_scales) {
-    fail("concatenate", "slabs of this ", spec.format->name, " tensor would share scales");
-  }
+void Concatenation::start(const Packed& first) {
+  geometry_ = std::make_shared<const Geometry>(spec_of_rows(kOp, first.spec(), length_));
   bytes_ = allocate_packed(*geometry_);
-  copy_bytes(bytes_.get(), first.at(0), geometry_->nested_scales_at);  // constants and tables
-  add(first);
+  Constants constants = first.scale_decoder().constants;
+  constants.nested_offset = 0;
+  store(bytes_.get(), 0, constants);
+  if (first.spec().own_table) {
+    copy_bytes(bytes_.get() + geometry_->table_at, first.table(), sizeof(Table));
+  }
 }
 
-void Concatenation::add(const Packed& slab) {
+void Concatenation::add(const Packed& piece) {
+  if (!geometry_) start(piece);
+  const Packed whole(geometry_, bytes_);
+  check_joinable(heading_of(whole), heading_of(piece));
+  added_ += piece.spec().shape[0];
+  if (added_ > length_) {
+    fail(kOp, "the pieces reach index ", added_, " of ", whole.spec().shape);
+  }
+  if (waiting_.empty() && lies_as_in_whole(piece.geometry())) {
+    copy(piece);
+    return;
+  }
+  waiting_.push_back(unpack(piece));
+  const bool ends_on_panel = whole.spec().shape.size() == 3 || added_ % kLanes == 0;
+  if (ends_on_panel || added_ == length_) {
+    copy(pack(concatenate(waiting_)).packed());
+    waiting_.clear();
+  }
+}
+
+// `piece` is the last of what has been added.
+void Concatenation::copy(const Packed& piece) {
   const Geometry& whole = *geometry_;
-  const Geometry& part = slab.geometry();
-  const int64_t rows = part.spec.shape[0] == 0 ? 0 : part.matrices * part.rows;
-  if (with_length(part.spec, whole.spec.shape[0]) != whole.spec ||
-      std::memcmp(slab.at(0), bytes_.get(), whole.nested_scales_at) != 0) {
-    fail("concatenate", "the slabs differ in their format, shape, groups or tensor scale");
-  }
-  if (rows_ + rows > whole.matrices * whole.rows ||
-      (whole.spec.shape.size() == 2 && rows_ % kLanes != 0)) {
-    fail("concatenate", "a slab of shape ", part.spec.shape, " can't start at row ", rows_, " of ",
-         whole.spec.shape);
-  }
-  const auto copy = [&](int64_t to, int64_t from, int64_t row_bytes) {
-    copy_bytes(bytes_.get() + to + rows_ * row_bytes, slab.at(from), rows * row_bytes);
+  const Geometry& part = piece.geometry();
+  const int64_t length = part.spec.shape[0];
+  if (length == 0) return;
+  const auto append = [&](int64_t to, int64_t from, int64_t bytes) {
+    copy_bytes(bytes_.get() + to + bytes / length * (added_ - length), piece.at(from), bytes);
   };
-  const int64_t scale_bytes = whole.groups_per_row * size_of(whole.spec.scale_dtype);
-  copy(whole.scales_at, part.scales_at, scale_bytes);
-  if (whole.spec.format->has_offset()) copy(whole.offsets_at, part.offsets_at, scale_bytes);
-  copy(whole.codes_at, part.codes_at, whole.blocks * whole.spec.format->bits * kQuad);
-  rows_ += rows;
+  for (const Field field : kFields) append(whole[field].at, part[field].at, part[field].bytes);
+  append(whole.codes_at, part.codes_at, part.code_bytes());
 }
 
 QuantizedTensor Concatenation::finish() const {
-  if (rows_ != geometry_->matrices * geometry_->rows) {
-    fail("concatenate", "the slabs end at row ", rows_, " of ", geometry_->spec.shape);
+  if (!geometry_) fail(kOp, "there are no pieces");
+  if (added_ != length_) {
+    fail(kOp, "the pieces end at index ", added_, " of ", geometry_->spec.shape);
   }
   return QuantizedTensor(std::make_shared<const Packed>(geometry_, bytes_));
+}
+
+QuantizedTensor with_leading_axis(const QuantizedTensor& q) {
+  const Packed& packed = q.packed();
+  if (q.shape().size() != 2) return pack(with_leading_axis(unpack(packed)));
+  // A matrix and a stack of one are the same bytes.
+  const auto owner = std::make_shared<const QuantizedTensor>(q);
+  return QuantizedTensor(std::make_shared<const Packed>(
+      std::make_shared<const Geometry>(with_leading_axis(packed.spec())),
+      std::shared_ptr<const std::byte>(owner, packed.at(0))));
 }
 
 }  // namespace packmul::detail

@@ -1,9 +1,8 @@
 #include "tensor/geometry.h"
 
+#include <bit>
 #include <numeric>
 #include <utility>
-
-#include "format/parts.h"
 
 namespace packmul::detail {
 
@@ -24,20 +23,32 @@ Geometry::Geometry(Spec spec_in) : spec(std::move(spec_in)) {
   rows = all_rows / matrices;
   blocks = ceil_div(columns, kBlock);
   groups_per_row = ceil_div(columns, spec.group_size);
-  interleaved_scales = rows_start_groups && spec.scale_type() != ScaleType::kNested;
+  const auto super_group = static_cast<uint64_t>(spec.scales.super_group);
+  if (std::has_single_bit(super_group)) super_shift = std::countr_zero(super_group);
 
   const auto reserve = [this](int64_t bytes) {
     return std::exchange(nbytes, nbytes + round_up(bytes, kLineBytes));
   };
-  const int64_t scale_bytes = grouping.count() * size_of(spec.scale_dtype);
   reserve(sizeof(Constants));
   table_at = reserve(spec.own_table ? sizeof(Table) : 0);
   nested_table_at = reserve(spec.own_nested_table ? sizeof(Table) : 0);
-  nested_scales_at = reserve(spec.nested_scale_count() * size_of(DType::kFloat32));
-  scales_at = reserve(scale_bytes);
-  offsets_at = reserve(spec.format->has_offset() ? scale_bytes : 0);
+  using enum Field;
+  for (const Field field : {kSuperScales, kSuperOffsets, kScales, kOffsets}) {
+    const Numbers numbers = spec.numbers(field);
+    Placement& place = fields[static_cast<size_t>(field)];
+    place.bits = numbers.bits;
+    place.interleaved =
+        numbers.bits > 0 && rows_start_groups && !(is_super(field) && spec.is_nested());
+    place.bytes = element_count(numbers.shape) * numbers.bits / 8;
+    if (place.interleaved) {
+      place.per_row = ceil_div(groups_per_row, is_super(field) ? spec.scales.super_group : 1);
+      place.row_bytes = round_up(place.per_row * numbers.bits, numbers.bits < 8 ? 32 : 8) / 8;
+      place.bytes = all_rows * place.row_bytes;
+    }
+    place.at = reserve(place.bytes);
+  }
   // The codes come last, so a whole vector can be loaded from the scales of a narrow panel.
-  codes_at = reserve(all_rows * blocks * spec.format->bits * kQuad);
+  codes_at = reserve(code_bytes());
 }
 
 Run Geometry::run(Panel panel, int lane, int64_t column) const {
@@ -45,12 +56,11 @@ Run Geometry::run(Panel panel, int lane, int64_t column) const {
   const int64_t size = spec.group_size;
   if (!rows_start_groups) {
     const int64_t group = (row * columns + column) / size;
-    return {std::min(columns, (group + 1) * size - row * columns), group, group};
+    return {std::min(columns, (group + 1) * size - row * columns), group, 0};
   }
   const int64_t index = column / size;
   const int64_t group = (row / inner * groups_per_row + index) * inner + row % inner;
-  const int64_t interleaved = panel.first_row * groups_per_row + index * panel.width + lane;
-  return {std::min(columns, (index + 1) * size), group, interleaved_scales ? interleaved : group};
+  return {std::min(columns, (index + 1) * size), group, index};
 }
 
 int Geometry::group_alignment() const {

@@ -65,27 +65,77 @@ void copy_strided(const uint8_t* from, int64_t from_stride, uint8_t* to, int64_t
   }
 }
 
-// Copies scales or offsets between the tensor's order and the stored one.
-template <bool kToStored>
-void move_scales(const Geometry& geometry, const std::byte* from, std::byte* to) {
-  const int64_t size = size_of(geometry.spec.scale_dtype);
-  if (!geometry.interleaved_scales) {
-    copy_bytes(to, from, Grouping(geometry.spec).count() * size);
+// Calls `visit(panel, lane, first)` for each row, in parallel. In the tensor's order, the row's
+// numbers start at `first` and are `geometry.inner` apart.
+template <class Visit>
+void for_each_row(const Geometry& geometry, const Placement& place, const Visit& visit) {
+  const int64_t panels = geometry.panels_per_matrix();
+  const int64_t inner = geometry.inner;
+  parallel_ranges(geometry.matrices * panels, place.per_row * kLanes,
+                  [&](int64_t begin, int64_t end) {
+                    for (int64_t i = begin; i < end; ++i) {
+                      const Panel panel = geometry.panel(i / panels, i % panels);
+                      for (int lane = 0; lane < panel.width; ++lane) {
+                        const int64_t row = panel.first_row + lane;
+                        visit(panel, lane, row / inner * place.per_row * inner + row % inner);
+                      }
+                    }
+                  });
+}
+
+// `buffer` starts as zeros.
+void pack_field(const Geometry& geometry, const Placement& place, const Array& from,
+                std::byte* buffer) {
+  if (!place.interleaved) {
+    copy_bytes(buffer + place.at, from.data(), from.nbytes());
     return;
   }
-  with_constant<1, 4>(static_cast<int>(size), [&](auto bytes) {
-    const int64_t group_size = geometry.spec.group_size;
-    for_each_piece(geometry, [&](Panel panel, int lane, int64_t column, int64_t count) {
-      // A piece moves the groups that start in it.
-      const int64_t first = ceil_div(column, group_size);
-      const Run run = geometry.run(panel, lane, first * group_size);
-      for (int64_t i = 0, groups = ceil_div(column + count, group_size) - first; i < groups; ++i) {
-        const int64_t plain = (run.group + i * geometry.inner) * bytes;
-        const int64_t stored = (run.position + i * panel.width) * bytes;
-        std::memcpy(to + (kToStored ? stored : plain), from + (kToStored ? plain : stored), bytes);
+  const int64_t inner = geometry.inner;
+  with_constant<1, 4>(static_cast<int>(size_of(from.dtype())), [&](auto bytes) {
+    for_each_row(geometry, place, [&](Panel panel, int lane, int64_t first) {
+      std::byte* to = buffer + place.panel_at(panel);
+      const auto add = [&](int64_t word, uint32_t bits) {
+        const int64_t index = word * panel.width + lane;
+        store(to, index, load<uint32_t>(to, index) | bits);
+      };
+      for (int64_t i = 0; i < place.per_row; ++i) {
+        const std::byte* number = from.data() + (first + i * inner) * bytes;
+        if (place.bits >= 8) {
+          std::memcpy(to + (i * panel.width + lane) * bytes, number, bytes);
+          continue;
+        }
+        const uint32_t code = load<uint8_t>(number);
+        const int64_t shift = i * place.bits % 32;
+        add(i * place.bits / 32, code << shift);
+        if (shift + place.bits > 32) add(i * place.bits / 32 + 1, code >> (32 - shift));
       }
     });
   });
+}
+
+void unpack_field(const Packed& packed, const Placement& place, const Array& to) {
+  if (!place.interleaved) {
+    copy_bytes(to.data(), packed.at(place.at), to.nbytes());
+    return;
+  }
+  const int64_t inner = packed.geometry().inner;
+  with_constant<1, 4>(static_cast<int>(size_of(to.dtype())), [&](auto bytes) {
+    for_each_row(packed.geometry(), place, [&](Panel panel, int lane, int64_t first) {
+      for (int64_t i = 0; i < place.per_row; ++i) {
+        const uint32_t number = place.read(packed.at(0), panel, lane, i, 0);
+        std::memcpy(to.data() + (first + i * inner) * bytes, &number, bytes);
+      }
+    });
+  });
+}
+
+// `parts` has the tensor's spec.
+void unpack_all_but_codes(const Packed& packed, Parts& parts) {
+  const ScaleDecoder decoder = packed.scale_decoder();
+  parts.constants = decoder.constants;
+  parts.table = load<Table>(packed.table());
+  parts.nested_table = load<Table>(decoder.table);
+  for (const Field field : kFields) unpack_field(packed, packed.geometry()[field], parts[field]);
 }
 
 void pack_codes(const Parts& parts, const Geometry& geometry, std::byte* buffer) {
@@ -111,8 +161,7 @@ const float* Packed::table() const {
 }
 
 ScaleDecoder Packed::scale_decoder() const {
-  return {spec().scale_type(), load<Constants>(at(0)), spec().nested_group_size,
-          at(geometry_->nested_scales_at),
+  return {spec().scales, load<Constants>(at(0)),
           spec().own_nested_table ? reinterpret_cast<const float*>(at(geometry_->nested_table_at))
                                   : dynamic_table().data()};
 }
@@ -140,32 +189,21 @@ QuantizedTensor pack(const Parts& parts) {
   store(bytes, 0, parts.constants);
   if (spec.own_table) store(bytes + geometry->table_at, 0, parts.table);
   if (spec.own_nested_table) store(bytes + geometry->nested_table_at, 0, parts.nested_table);
-  copy_bytes(bytes + geometry->nested_scales_at, parts.nested_scales.data(),
-             parts.nested_scales.nbytes());
-  move_scales<true>(*geometry, parts.scales.data(), bytes + geometry->scales_at);
-  if (spec.format->has_offset()) {
-    move_scales<true>(*geometry, parts.offsets.data(), bytes + geometry->offsets_at);
-  }
+  for (const Field field : kFields) pack_field(*geometry, (*geometry)[field], parts[field], bytes);
   pack_codes(parts, *geometry, bytes);
   return QuantizedTensor(std::make_shared<const Packed>(std::move(geometry), buffer));
 }
 
-Array unpack_scales(const Packed& packed, int64_t offset) {
-  Array scales(packed.spec().scale_dtype, packed.spec().scale_shape());
-  move_scales<false>(packed.geometry(), packed.at(offset), scales.data());
-  return scales;
+Parts unpack_scales(const Packed& packed) {
+  Parts parts(packed.spec(), Array());
+  unpack_all_but_codes(packed, parts);
+  return parts;
 }
 
 Parts unpack(const Packed& packed) {
   const Geometry& geometry = packed.geometry();
-  const ScaleDecoder decoder = packed.scale_decoder();
   Parts parts(packed.spec());
-  parts.constants = decoder.constants;
-  parts.table = load<Table>(packed.table());
-  parts.nested_table = load<Table>(decoder.nested_table);
-  copy_bytes(parts.nested_scales.data(), decoder.nested_scales, parts.nested_scales.nbytes());
-  parts.scales = unpack_scales(packed, geometry.scales_at);
-  if (packed.format().has_offset()) parts.offsets = unpack_scales(packed, geometry.offsets_at);
+  unpack_all_but_codes(packed, parts);
   for_each_piece(geometry, [&](Panel panel, int lane, int64_t column, int64_t count) {
     std::array<uint8_t, kPiece> codes;
     packed.read_codes(panel, lane, column, count, codes.data());

@@ -44,8 +44,8 @@ QuantizedTensor pack(const Parts& parts);
 
 Parts unpack(const Packed& packed);
 
-/// The stored scales (at `scales_at`) or offsets (at `offsets_at`), in the tensor's order.
-Array unpack_scales(const Packed& packed, int64_t offset);
+/// All but the codes, which are left empty.
+Parts unpack_scales(const Packed& packed);
 
 /// Columns that are handled at a time, so that buffers stay small however long a row is.
 inline constexpr int64_t kPiece = 2048;

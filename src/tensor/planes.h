@@ -13,7 +13,7 @@
 // matrix is narrower, and so are its lines.
 #pragma once
 
-#include "base/dialect.h"
+#include "base/constant.h"
 
 namespace packmul::detail {
 

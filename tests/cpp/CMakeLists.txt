@@ -20,6 +20,10 @@ if(NOT PACKMUL_GTEST_SOURCE)  # so not cross-compiled or sanitized
   target_link_libraries(allocations PRIVATE packmul GTest::gtest_main)
   add_test(NAME allocations COMMAND allocations --gtest_brief=1)
 
+  add_executable(write_kernels ../gpu/compilers/write_kernels.cpp)
+  packmul_internal(write_kernels)
+  target_link_libraries(write_kernels PRIVATE packmul)
+
   # The same tests on the AVX-512 kernels alone, through SIMDe. These files are linked in place of
   # the library's own, and nothing else is built twice.
   file(GLOB emulated ${PROJECT_SOURCE_DIR}/src/cpu/isa/avx512*.cpp)
@@ -41,6 +45,7 @@ endif()
 
 # Other scripts build these. Naming them here gives clang-tidy their flags.
 file(GLOB others CONFIGURE_DEPENDS fuzz_*.cpp ../gpu/*/*.cpp ${PROJECT_SOURCE_DIR}/examples/cpp/*.cpp)
+list(FILTER others EXCLUDE REGEX write_kernels)
 add_library(packmul_linted OBJECT EXCLUDE_FROM_ALL ${others})
 packmul_internal(packmul_linted)
 target_link_libraries(packmul_linted PRIVATE packmul)

@@ -1,13 +1,11 @@
 // Every kernel of every instruction set against the scalar reference, in guarded buffers.
 #include <cmath>
 
+#include "against_reference.h"
 #include "base/check.h"
-#include "support.h"
 
 namespace packmul::test {
 namespace {
-
-namespace reference = detail::reference;
 
 struct Case {
   int64_t outputs;
@@ -44,11 +42,6 @@ std::vector<Case> cases() {
   return all;
 }
 
-struct Weight {
-  QuantizedTensor q;
-  std::vector<reference::Weight> values;
-};
-
 class Conformance : public EachFormat {
  protected:
   template <class Body>
@@ -57,7 +50,7 @@ class Conformance : public EachFormat {
     for (const Case& c : cases()) {
       ++seed;
       const Array w = gaussian({c.outputs, c.inputs}, seed, kFloatTypes[seed % 3]);
-      const bool nested = format().family == Family::kCodebook && seed % 2 == 0;
+      const bool nested = format().double_quant && seed % 2 == 0;
       const QuantizedTensor q =
           guarded(quantize(w.view(), format().name,
                            {.group_size = c.group_size, .axis = c.axis, .double_quant = nested}));
@@ -67,39 +60,6 @@ class Conformance : public EachFormat {
     }
   }
 };
-
-std::vector<float> multiply(Product product, const Array& x, const QuantizedTensor& q,
-                            Precision precision) {
-  const GuardedArray in(x);
-  const GuardedArray out(DType::kFloat32,
-                         {x.shape()[0], q.shape()[product == Product::kLinear ? 0 : 1]});
-  if (product == Product::kLinear) {
-    linear(in.view(), q, out.out, std::nullopt, precision);
-  } else {
-    matmul(in.view(), q, out.out, precision);
-  }
-  return to_floats(out.view());
-}
-
-Array activations(Product product, const QuantizedTensor& q, int64_t rows) {
-  return gaussian({rows, q.shape()[product == Product::kLinear ? 1 : 0]}, rows,
-                  kFloatTypes[rows % 3]);
-}
-
-std::vector<reference::Sum> expected(Product product, const Array& x, const Weight& weight) {
-  const std::vector<float> inputs = to_floats(x.view());
-  const int64_t n = weight.q.shape()[0];
-  const int64_t k = weight.q.shape()[1];
-  const bool is_linear = product == Product::kLinear;
-  std::vector<reference::Sum> sums;
-  for (int64_t row = 0; row < x.shape()[0]; ++row) {
-    for (int64_t i = 0; i < (is_linear ? n : k); ++i) {
-      sums.push_back(reference::dot(inputs.data() + row * x.shape()[1], weight.values,
-                                    is_linear ? detail::Slice{i * k, k} : detail::Slice{i, n, k}));
-    }
-  }
-  return sums;
-}
 
 double relative_error(const std::vector<float>& actual, const std::vector<reference::Sum>& sums) {
   double error = 0;
@@ -115,81 +75,25 @@ TEST_P(Conformance, TheDefaultMethodPicksTheNearestValue) {
   const Array w = gaussian({8, 512}, 1);
   const detail::Parts parts = detail::unpack(quantize(w.view(), format().name).packed());
   const auto values = reference::dequantize(parts);
-  const detail::ScaleDecoder read = detail::scale_decoder(parts);
+  const detail::Scalings scalings(parts);
   for (int64_t i = 0; i < w.size(); ++i) {
-    const int64_t group = detail::Grouping(parts.spec).group_of(i);
-    const float offset = format().has_offset() ? read(parts.offsets.data(), group, group) : 0;
+    const auto [scale, offset] = scalings[detail::Grouping(parts.spec).group_of(i)];
     const float wanted = w.data<float>()[i];
     for (int code = 0; code < 1 << format().bits; ++code) {
       // Signed integers leave their lowest code unused, so that they are symmetric.
       if (format().element == Element::kSigned && format().table[code] < -format().largest)
         continue;
-      const float other = format().table[code] * read(parts.scales.data(), group, group) + offset;
+      const float other = format().table[code] * scale + offset;
       ASSERT_FALSE(std::abs(other - wanted) < std::abs(values[i].value - wanted) - 1e-6) << i;
     }
   }
 }
 
-TEST_P(Conformance, DequantizeAndEmbeddingAreBitExact) {
-  for_each_weight([](const Weight& weight) {
-    const Shape& shape = weight.q.shape();
-    for (const DType dtype : kFloatTypes) {
-      std::vector<float> values;
-      values.reserve(weight.values.size());
-      for (const auto& w : weight.values) values.push_back(detail::round_to(dtype, w.value));
-      const GuardedArray out(dtype, shape);
-      dequantize(weight.q, out.out);
-      ASSERT_TRUE(same_bits(to_floats(out.view()), values));
+TEST_P(Conformance, DequantizeAndEmbeddingAreBitExact) { for_each_weight(check_decoding); }
 
-      if (shape[0] == 0) continue;
-      const int64_t last = shape[0] - 1;
-      const GuardedArray row(dtype, {shape[1]});
-      embedding({&last, DType::kInt64, {}}, weight.q, row.out);
-      ASSERT_TRUE(same_bits(to_floats(row.view()), std::span(values).last(shape[1])));
-    }
-  });
-}
+TEST_P(Conformance, ExactIsWithinItsBound) { for_each_weight(check_exact); }
 
-TEST_P(Conformance, ExactIsWithinItsBound) {
-  for_each_weight([](const Weight& weight) {
-    for (const Product product : {Product::kLinear, Product::kMatmul}) {
-      for (const int64_t rows : {0, 1, 8}) {
-        const Array x = activations(product, weight.q, rows);
-        const std::vector<float> actual = multiply(product, x, weight.q, Precision::kExact);
-        const std::vector<reference::Sum> sums = expected(product, x, weight);
-        for (size_t i = 0; i < sums.size(); ++i) {
-          ASSERT_NEAR(actual[i], sums[i].value, 1e-5 * sums[i].size) << rows << " rows, at " << i;
-        }
-      }
-    }
-  });
-}
-
-// With activations that int8 holds exactly, the only rounding left is the table's. So each element
-// can be checked tightly, which a norm over the whole result would not do.
-TEST_P(Conformance, FastRoundsOnlyActivationsAndTables) {
-  for_each_weight([](const Weight& weight) {
-    const Product product = weight.q.axis() == 0 ? Product::kMatmul : Product::kLinear;
-    const std::vector<float> scales = to_floats(weight.q.scales().view());
-    const bool rounded_table = format().family == Family::kCodebook;
-    for (const int64_t rows : {1, 15}) {
-      const Shape shape = activations(product, weight.q, rows).shape();
-      std::vector<float> values(element_count(shape));
-      for (int64_t i = 0; i < std::ssize(values); ++i) {
-        values[i] = i % shape[1] % 16 == 0 ? 127 : static_cast<float>(i * 7919 % 255 - 127);
-      }
-      const Array x = from_floats(values, shape);
-      const std::vector<float> actual = multiply(product, x, weight.q, Precision::kFast);
-      const std::vector<reference::Sum> sums = expected(product, x, weight);
-      // Half a level of the largest scale on each input, adding up as independent errors do.
-      const float top = scales.empty() ? 0 : *std::max_element(scales.begin(), scales.end());
-      const double table_error = rounded_table ? 3 * 0.5 * top * std::sqrt(shape[1]) : 0;
-      for (size_t i = 0; i < sums.size(); ++i) {
-        ASSERT_NEAR(actual[i], sums[i].value, 1e-5 * sums[i].size + table_error) << "at " << i;
-      }
-    }
-  });
-}
+TEST_P(Conformance, FastRoundsOnlyActivationsAndTables) { for_each_weight(check_fast); }
 
 TEST_P(Conformance, FastIsWithinItsBoundOnGaussianInput) {
   for (const Case& c : {Case{64, 1024}, Case{64, 1024, -1}, Case{64, 1001, 64, {}}}) {

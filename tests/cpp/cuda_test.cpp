@@ -1,6 +1,6 @@
 // The C++ interface to CUDA. tests/gpu/ tests the kernels, and runs this on its emulator.
 #include "cuda/queue.h"
-#include "support.h"
+#include "declarations.h"
 
 namespace packmul::test {
 namespace {
@@ -45,6 +45,22 @@ TEST_F(Cuda, QuantizesAndMultipliesLikeTheCpu) {
   for (const cuda::QuantizedTensor& there : {made, cuda::QuantizedTensor(q, stream)}) {
     const MutableArrayView out = empty({3, 40});
     cuda::linear(stream, upload(*queue, x.view()), there, out);
+    expect_near(out, expected);
+  }
+}
+
+TEST_F(Cuda, ReadsScalesHoweverTheyAreDeclared) {
+  const Array x = gaussian({1, 1104}, 1);
+  for (const Declaration& declaration : declarations()) {
+    SCOPED_TRACE(declaration.name);
+    // A whole panel and a narrow one, which are read in different ways.
+    const QuantizedTensor q = detail::pack(declaration.random({21, 1104}));
+    const Array expected(DType::kFloat32, {1, 21});
+    linear(x.view(), q, expected.mutable_view());
+    const ArrayView bytes{resident_bytes(q).data(), DType::kUInt8, {q.nbytes()}};
+    const MutableArrayView out = empty({1, 21});
+    cuda::linear(stream, upload(*queue, x.view()),
+                 cuda::borrow(TensorSpec(q), upload(*queue, bytes).data, 0), out);
     expect_near(out, expected);
   }
 }

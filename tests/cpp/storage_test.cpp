@@ -8,11 +8,6 @@ namespace {
 
 using Storage = EachFormat;
 
-bool same_bytes(const Array& a, const Array& b) {
-  return a.dtype() == b.dtype() && a.shape() == b.shape() &&
-         std::equal(a.data(), a.data() + a.nbytes(), b.data());
-}
-
 TensorViews views_of(const Tensors& tensors) {
   TensorViews views;
   for (const auto& [name, tensor] : tensors) views[name] = tensor.view();
@@ -81,7 +76,36 @@ TEST_P(Storage, LayoutsRoundTripAndRefuseAnyDamagedTensor) {
   }
 }
 
+TEST_P(Storage, ABorrowedTensorReadsItsOwnersBytes) {
+  const QuantizedTensor q = quantize(gaussian({19, 100}, 1).view(), format().name);
+  std::vector<std::byte> kept(resident_bytes(q).begin(), resident_bytes(q).end());
+  const TensorSpec spec(TensorSpec(q).text());
+  const QuantizedTensor view = borrow(spec, kept);
+  EXPECT_EQ(resident_bytes(view).data(), kept.data());
+  EXPECT_TRUE(same_bytes(view.codes(), q.codes()));
+  kept.resize(kept.size() + 4);
+  EXPECT_THROW(borrow(spec, kept), Error);
+  EXPECT_THROW(borrow(spec, std::span(kept).subspan(1, spec.nbytes())), Error);
+}
+
 INSTANTIATE_TEST_SUITE_P(, Storage, testing::ValuesIn(format_names()), EachFormat::name);
+
+TEST(OurLayout, RefusesWhatALaterVersionMightMean) {
+  const QuantizedTensor q = quantize(gaussian({2, 64}, 1).view(), "nf4");
+  const std::string text = TensorSpec(q).text();
+  EXPECT_TRUE(text.starts_with(R"({"version": 1,)"));
+  // One key that nothing has, and one that another format has.
+  for (const std::string key : {"order", "scale_dtype"}) {
+    const std::string longer = R"({")" + key + R"(": "float32", )" + text.substr(1);
+    EXPECT_NE(error_of([&] { TensorSpec{longer}; }).find(key), std::string::npos);
+  }
+  for (const std::string name : {"weight.order", "weight.offsets"}) {
+    Tensors tensors = to_tensors(q, "packmul");
+    tensors[name] = tensors["weight.scales"];
+    EXPECT_NE(error_of([&] { from_tensors("packmul", views_of(tensors)); }).find(name),
+              std::string::npos);
+  }
+}
 
 TEST(Bitstream, IsLittleEndian) {
   const std::array<uint8_t, 8> codes{0, 1, 2, 3, 4, 5, 6, 7};

@@ -85,6 +85,17 @@ inline testing::AssertionResult same_bits(std::span<const float> a, std::span<co
   return testing::AssertionSuccess();
 }
 
+inline bool same_bytes(const Array& a, const Array& b) {
+  return a.dtype() == b.dtype() && a.shape() == b.shape() &&
+         std::equal(a.data(), a.data() + a.nbytes(), b.data());
+}
+
+inline std::vector<float> values_of(const QuantizedTensor& q) {
+  const Array values(DType::kFloat32, q.shape());
+  dequantize(q, values.mutable_view());
+  return to_floats(values.view());
+}
+
 template <class Body>
 void for_each_isa(const Body& body) {
   // Under an emulator, this names the one that it is there to test. It must exist.

@@ -28,19 +28,18 @@ with pretending(device):
             print(repr(str(error)), flush=True)
 """
 
-_BARRIER = "\n      wait_for_block();"
 # A format, so that each has a kernel of its own; rows; the change; and the kernel that it breaks.
 FAULTS = {
     "a read before the writes": (
         "int2",
         1,
-        "wait_for_block();\n\n  const int row=>\n  const int row",
+        "wait_for_block(); const int row=>const int row",
         "rows",
     ),
     "a write before the reads": (
         "int3",
         20,
-        f"second);{_BARRIER}\n    }}=>second);\n    }}",
+        "second); wait_for_block(); }=>second); }",
         "tiles",
     ),
     "a wrong index": ("int4", 1, "scalings.rows[i % 4],=>scalings.rows[(i + 1) % 4],", "rows"),

@@ -14,13 +14,13 @@ ROUTES = [
 ]
 
 
-def check(device, q, rows, dtype, op="linear", bias=None, route=None, moved=lambda x: x):
+def check(device, q, rows, dtype, op="linear", bias=None, moved=lambda x: x):
+    """Gives the kernel that ran."""
     weights, sizes = decoded(q)
     if op == "linear":
         weights, sizes = weights.T, sizes.T
     x, there = torch.randn(rows, len(weights)).to(dtype), q.to(device)
     kernel = packmul.plan(there, rows, op=op, dtype=dtype).kernel
-    assert kernel == (route or kernel)
     extra = () if bias is None else (bias.to(device),)
     actual = getattr(packmul, op)(moved(x.to(device)), there, *extra)
     assert (actual.device, actual.dtype) == (device, dtype)
@@ -30,6 +30,7 @@ def check(device, q, rows, dtype, op="linear", bias=None, route=None, moved=lamb
     )
     rounded = F32 if exact or device.type == "mps" else dtype
     assert_product(actual, x, weights, sizes, 0 if bias is None else bias.double(), rounded)
+    return kernel
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -39,7 +40,7 @@ def test_every_format_on_every_route(device, format, route):
     dtype = F16 if format in ("int7", "affine8", "dynamic8") else BF16
     for outputs, inputs in ((1, 64), (33, 192), (64, 2240)):
         q = packmul.quantize(uneven(outputs, inputs, dtype=F16), format, group)
-        check(device, q, 3, dtype, route=route)
+        assert check(device, q, 3, dtype) == route
 
 
 def test_matmul(device, format):
@@ -50,41 +51,50 @@ def test_matmul(device, format):
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
 def test_any_number_of_rows(device, dtype):
     q = packmul.quantize(uneven(48, 128, dtype=F16), "affine4")
-    for rows in (1, 2, 5, 8, 9, 17, 33, 65, 130, 200):
+    kernels = {
         check(device, q, rows, dtype, bias=torch.randn(48).to(dtype) if rows % 2 else None)
+        for rows in (1, 2, 5, 8, 9, 17, 33, 65, 130, 200)
+    }
+    on_cuda = {"rows", "tiles", "dense"} if dtype == F32 else {"fragments", "dense"}
+    assert kernels == (on_cuda if device.type == "cuda" else {"rows", "tiles"})
     check(device, q, 200, dtype, "matmul")
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_awkward_shapes_and_groups(device, route):
     _core.force_gpu_kernel(route)
-    for shape, options in [
-        ((7, 7), {}),
-        ((4, 200), {}),
-        ((33, 576), {"group_size": 128}),
-        ((36, 4304), {"group_size": 96}),
-        ((32, 96), {"group_size": -1}),
-        ((35, 96), {"group_size": 7}),
-        ((40, 96), {"group_size": 64, "axis": None}),
-        ((40, 101), {"group_size": 64, "axis": None}),
-        ((128, 40), {"group_size": 64, "axis": 0}),
+    general = route in ("tiles", "dense")  # the others need groups on multiples of 16 inputs
+    for shape, options, fits in [
+        ((7, 7), {}, route != "fragments"),
+        ((4, 200), {}, True),
+        ((33, 576), {"group_size": 128}, True),
+        ((36, 4304), {"group_size": 96}, True),
+        ((32, 96), {"group_size": -1}, True),
+        ((35, 96), {"group_size": 7}, general),
+        ((40, 96), {"group_size": 64, "axis": None}, True),
+        ((40, 101), {"group_size": 64, "axis": None}, general),
+        ((128, 40), {"group_size": 64, "axis": 0}, general),
     ]:
         q = packmul.quantize(uneven(*shape, dtype=F16), "affine4", **options)
-        check(device, q, 3, BF16, bias=torch.randn(shape[0]))
-        check(device, q, 3, BF16, "matmul")
+        assert (check(device, q, 3, BF16, bias=torch.randn(shape[0])) == route) == fits, shape
+        turned = general or options.get("axis") == 0
+        assert (check(device, q, 3, BF16, "matmul") == route) == turned, shape
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_double_quantization(device, route):
     _core.force_gpu_kernel(route)
-    q = packmul.quantize(uneven(70, 320), "nf4", axis=None, double_quant=True)
-    check(device, q, 3, BF16, route=route)
+    for inputs in (320, 352):  # in the second, groups straddle rows
+        q = packmul.quantize(uneven(70, inputs), "nf4", axis=None, double_quant=True)
+        assert check(device, q, 3, BF16) == route
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["affine8", "affine3", "mxint8"])
 def test_integers_reach_tensor_cores_exactly_in_bfloat16(device, name):
-    check(device, packmul.quantize(uneven(32, 128, dtype=BF16), name), 3, BF16, route="fragments")
+    assert (
+        check(device, packmul.quantize(uneven(32, 128, dtype=BF16), name), 3, BF16) == "fragments"
+    )
 
 
 def test_activations_in_any_arrangement(device):

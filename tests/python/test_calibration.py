@@ -174,7 +174,9 @@ def test_sampled_text_needs_no_tokenizer_and_gives_the_same_bytes_again(tmp_path
 def test_layers_that_the_model_reads_by_itself_are_searched_and_listed(tmp_path, cli):
     source = save_model("mamba", tmp_path / "float")
     report = cli("quantize", source, tmp_path / "out", "--calibration-tokens", 16, "--calibrate")
-    assert re.search(r"without calibration \(not a layer .*\):\n(  .*\n)*  .*mixer.dt_proj", report)
+    assert re.search(
+        r"without calibration \(.* never calls it .*\):\n(  .*\n)*  .*mixer.dt_proj", report
+    )
 
 
 def test_failures_are_one_line_and_leave_nothing(tmp_path, cli):
@@ -185,7 +187,7 @@ def test_failures_are_one_line_and_leave_nothing(tmp_path, cli):
     out = tmp_path / "results" / "out"
     out.parent.mkdir()
     for model, options, message in [
-        (source, ("--calibrate", tmp_path / "absent"), "No such file.*absent"),
+        (source, ("--calibrate", tmp_path / "absent"), "absent: No such file"),
         (source, ("--calibrate", tmp_path / "empty"), "holds no text"),
         (source, ("--calibrate", source / "model.safetensors"), "not a text file"),
         (source, ("--calibrate", "--method", "mlx"), "leave out --method"),

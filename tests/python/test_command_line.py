@@ -8,7 +8,7 @@ import pytest
 
 import packmul
 from packmul._cli.main import _parser, main
-from packmul._files.store import ShardWriter
+from packmul._files.stores.safetensors import ShardWriter
 from support import CHECKPOINTS, assert_same_bits, assert_same_tensors
 from tiny_models import add_tokenizer, config_of, edited, save_model, tensors_of
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import packmul
-from packmul._files.store import Store
+from packmul._files.stores.safetensors import SafetensorsStore
 from support import CHECKPOINTS
 from test_lora import EXPERTS, trainable
 from tiny_models import IDS, load_exact, logits
@@ -31,7 +31,7 @@ def own_part(name, whole, rank):
 
 def load_counting(folder, **options):
     """The model, and how many bytes of experts were read for it."""
-    read, sizes = Store.read, []
+    read, sizes = SafetensorsStore.read, []
 
     def counting(store, name, part=None):
         tensor = read(store, name, part)
@@ -39,7 +39,7 @@ def load_counting(folder, **options):
         return tensor
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Store, "read", counting)
+        patch.setattr(SafetensorsStore, "read", counting)
         return load_exact(folder, **options), sum(sizes)
 
 
@@ -49,7 +49,7 @@ def check_expert_parallel(rank, folder):
         load_exact(folder), peft.LoraConfig(**EXPERTS, init_lora_weights=False)
     )
     base, read = load_counting(folder, expert_parallel=True)
-    stored = Store(Path(folder).glob("model*.safetensors")).tensors
+    stored = SafetensorsStore(Path(folder).glob("model*.safetensors")).tensors
     assert (
         0
         < read

@@ -100,7 +100,7 @@ def test_mlx_s_stacked_experts(kind, tmp_path, cli):
 
 def test_layouts_that_pack_no_experts_say_so(tmp_path, cli):
     report = cli("quantize", QWEN, tmp_path, "--layout", "bitsandbytes")
-    assert "model.layers.0.mlp.experts.down_proj" in report
+    assert "packs only linear layers):\n  model.layers.*.mlp.experts.gate_up_proj" in report
     assert logits(load_exact(tmp_path)).isfinite().all()
 
 

@@ -137,7 +137,9 @@ def test_an_impossible_conversion_is_explained_and_requantized_only_when_asked(t
     assert f"{DOWN}.weight" in error
     assert "not nf4; --requantize" in error
     assert not list(tmp_path.iterdir())
-    report = cli("convert", NESTED, tmp_path / "out", "--layout", "mlx", "--requantize")
+    report = cli(
+        "convert", NESTED, tmp_path / "out", "--layout", "mlx", "--requantize", "--verbose"
+    )
     assert report.count("_proj.weight") == 14
     assert set(formats_of(load_exact(tmp_path / "out")).values()) == {"affine4"}
 
@@ -152,7 +154,7 @@ def test_an_impossible_conversion_is_explained_and_requantized_only_when_asked(t
 
 def test_quantize_leaves_in_float_what_the_layout_cannot_shape(tmp_path, cli):
     report = cli("quantize", FLOAT, tmp_path, "--layout", "metal", "--group-size", 128)
-    assert f"128):\n  {DOWN}.weight" in report
+    assert "128):\n  model.layers.*.mlp.down_proj.weight" in report
     skipped = config_of(tmp_path)["quantization_config"]["modules_to_not_convert"]
     assert skipped == [DOWN, DOWN.replace("0", "1"), "lm_head"]
     assert "not nf4" in cli(
@@ -215,6 +217,6 @@ def test_a_float_head_is_listed_under_the_name_that_the_model_gives_it(tmp_path,
         "--layout",
         "bitsandbytes",
     )
-    assert "lm_head" in (
-        config_of(tmp_path / "out")["quantization_config"]["llm_int8_skip_modules"] or ["lm_head"]
+    assert (
+        "lm_head" in (config_of(tmp_path / "out")["quantization_config"]["llm_int8_skip_modules"])
     )

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import packmul
-from packmul._torch.arrays import from_numpy, to_numpy
+from packmul._fronts.torch.arrays import from_numpy, to_numpy
 from support import (
     BF16,
     FLOATS,
@@ -238,35 +238,33 @@ def test_bad_input(arguments, message):
         packmul.gmm(**(usual | arguments))
 
 
-def test_a_small_model_trains_as_well_in_int8():
-    def final_loss(format):
-        torch.manual_seed(0)
-        experts, width, hidden = 4, 32, 64
-        teacher = torch.randn(experts, width, width) / width**0.5
-        shapes = ((experts, width, hidden), (experts, hidden, width))
-        up, down = (torch.randn(shape).div(shape[1] ** 0.5).requires_grad_() for shape in shapes)
-        optimizer = torch.optim.Adam([up, down], 3e-3)
-        losses = []
-        for _ in range(400):
-            routes, x = torch.randint(experts, (256,)).sort().values, torch.randn(256, width)
-            sizes = routes.bincount(minlength=experts)
-            target = packmul.gmm(x, teacher, sizes).tanh() + 0.1 * torch.randn(256, width)
-            formats = {"lhs_format": format, "rhs_format": format}
-            y = packmul.gmm(
-                torch.nn.functional.gelu(packmul.gmm(x, up, sizes, **formats)),
-                down,
-                sizes,
-                **formats,
-            )
-            loss = torch.nn.functional.mse_loss(y, target)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
-        assert np.mean(losses[-20:]) < losses[0] / 10
-        return np.mean(losses[-20:])
+def test_a_small_model_trains_in_int8_on_nearly_its_float_gradients():
+    torch.manual_seed(0)
+    experts, width, hidden = 4, 32, 64
+    teacher = torch.randn(experts, width, width) / width**0.5
+    shapes = ((experts, width, hidden), (experts, hidden, width))
+    up, down = (torch.randn(shape).div(shape[1] ** 0.5).requires_grad_() for shape in shapes)
+    optimizer = torch.optim.Adam([up, down], 3e-3)
 
-    assert final_loss("int8") == pytest.approx(final_loss(None), rel=0.02)
+    def step(x, sizes, target, format):
+        formats = {"lhs_format": format, "rhs_format": format}
+        inner = torch.nn.functional.gelu(packmul.gmm(x, up, sizes, **formats))
+        loss = torch.nn.functional.mse_loss(packmul.gmm(inner, down, sizes, **formats), target)
+        optimizer.zero_grad()
+        loss.backward()
+        return loss.item(), torch.cat([up.grad.flatten(), down.grad.flatten()])
+
+    losses = []
+    for _ in range(200):
+        routes, x = torch.randint(experts, (256,)).sort().values, torch.randn(256, width)
+        sizes = routes.bincount(minlength=experts)
+        target = packmul.gmm(x, teacher, sizes).tanh() + 0.1 * torch.randn(256, width)
+        (wanted, exact), (loss, rounded) = (step(x, sizes, target, f) for f in (None, "int8"))
+        assert loss == pytest.approx(wanted, rel=0.02)
+        assert torch.cosine_similarity(rounded, exact, 0) > 0.99
+        optimizer.step()
+        losses.append(loss)
+    assert np.mean(losses[-20:]) < losses[0] / 10
 
 
 @pytest.mark.parametrize("isa", packmul.available_isas())

@@ -75,11 +75,17 @@ def test_all_ways_of_quantizing_agree_and_reload(kind, tmp_path, cli):
         assert torch.equal(logits(reloaded), expected)
 
 
-def test_saving_holds_only_a_shard_in_memory(tmp_path, monkeypatch):
+def test_codes_beyond_a_shard_wait_in_a_file_while_saving(tmp_path, monkeypatch):
     model = packmul.from_pretrained(save_model("tied", tmp_path / "float"))
+    mapped, memmap = [], np.memmap
+    monkeypatch.setattr(np, "memmap", lambda *a, **k: mapped.append(memmap(*a, **k)) or mapped[-1])
     model.save_pretrained(tmp_path / "whole")
+    assert not mapped
     monkeypatch.setattr("packmul._hf.saving.SHARD_BYTES", 10_000)
     model.save_pretrained(tmp_path / "spilled")
+    stored = tensors_of(tmp_path / "whole")
+    codes = sum(tensor.nbytes for name, tensor in stored.items() if f"{name}.spec" in stored)
+    assert 0 <= codes - mapped[0].nbytes <= 10_000 < codes
     assert_same_tensors(tensors_of(tmp_path / "spilled"), tensors_of(tmp_path / "whole"))
 
 

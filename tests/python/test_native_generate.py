@@ -34,8 +34,10 @@ def model(folder):
 @pytest.fixture
 def products(monkeypatch):
     """The products that PyTorch's modules have run."""
-    calls, linear = [], packmul._torch.ops.linear
-    monkeypatch.setattr("packmul._torch.ops.linear", lambda *a: calls.append(1) or linear(*a))
+    calls, linear = [], packmul._fronts.torch.ops.linear
+    monkeypatch.setattr(
+        "packmul._fronts.torch.ops.linear", lambda *a: calls.append(1) or linear(*a)
+    )
     return calls
 
 

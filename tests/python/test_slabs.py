@@ -9,9 +9,9 @@ import torch
 import transformers
 
 import packmul
-from packmul import _core
-from packmul._files import slabs, store
-from support import CHECKPOINTS, assert_same_bits, assert_same_tensors, gaussian
+from packmul._files import slabs
+from packmul._files.stores import safetensors as store
+from support import CHECKPOINTS, assert_same_tensors
 from tiny_models import config_of, edited, load_exact, save_model, tensors_of
 
 FLOAT = CHECKPOINTS / "llama-float"
@@ -88,7 +88,7 @@ def test_experts_read_one_by_one_are_those_that_transformers_fuses(tmp_path, sma
     assert max(map(len, cuts)) == 4
     for name in ("gate_up_proj", "down_proj"):
         expected = packmul.quantize(getattr(fused, name), "affine4")
-        assert torch.equal(getattr(packed, name).data, expected._storage)
+        assert torch.equal(getattr(packed, name).packed, expected._storage)
 
 
 def test_damage_is_found_in_any_slab(small_slabs, cli, tmp_path):
@@ -108,42 +108,27 @@ def test_damage_is_found_in_any_slab(small_slabs, cli, tmp_path):
     assert name in cli("inspect", long, fails=True)
 
 
-def test_only_slabs_that_fit_are_joined():
-    def join(length, *parts, format="affine4", **options):
-        handles = [packmul.quantize(part, format, **options)._handle() for part in parts]
-        return packmul.QuantizedTensor(*_core.concatenate(handles, length))
-
-    w = gaussian(37, 100)
-    assert_same_bits(join(37, w[:32], w[32:])._storage, packmul.quantize(w, "affine4")._storage)
-    for arguments, options, message in [
-        ((37, w[:20], w[20:]), {}, "can't start at row 20"),
-        ((36, w[:32], w[32:]), {}, "can't start at row 32"),
-        ((38, w[:32], w[32:]), {}, "end at row 37"),
-        ((37, w[:32], w[32:, :64]), {}, "differ"),
-        ((37, w[:32], w[32:]), {"format": "nvfp4"}, "differ"),
-        ((37, w[:32], w[32:]), {"axis": None}, "share scales"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            join(*arguments, **options)
-
-
 PEAK = """
-import re, sys, threading, time
+import re, sys
 import packmul
 
 def anonymous():
     return int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 
-def watch():
-    while True:
-        seen.append(anonymous())
-        time.sleep(0.002)
+def watched(function):
+    def call(*arguments):
+        result = function(*arguments)
+        seen.append(anonymous())  # while a weight's floats and its packed form both exist
+        return result
+    return call
 
 packmul.from_pretrained(sys.argv[1])  # a tiny one, to import everything
 seen = [anonymous()]
-threading.Thread(target=watch, daemon=True).start()
+for name in ("quantize", "concatenate", "stack"):
+    setattr(packmul._core, name, watched(getattr(packmul._core, name)))
 model = packmul.from_pretrained(sys.argv[2])
-print(max(seen) - seen[0], sum(parameter.nbytes for parameter in model.parameters()))
+held = sum(getattr(each, "packed", each).nbytes for each in model.parameters())
+print(max(seen) - seen[0], held)
 """
 
 

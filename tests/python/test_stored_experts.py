@@ -76,7 +76,7 @@ def test_experts_in_different_formats_are_refused(tmp_path):
         return packmul.quantize(tensor, "fp4" if ".experts.2." in name else "nf4", axis=None)
 
     save_shrunk("mixtral", tmp_path / "float")
-    with pytest.raises(ValueError, match=r"experts\.\w+: its parts are packed differently"):
+    with pytest.raises(ValueError, match=r"experts\.\w+: .* are packed differently"):
         packmul.from_pretrained(one_by_one(tmp_path / "float", tmp_path, choose)[0])
 
 

@@ -29,14 +29,16 @@ WEIGHTS = "model.safetensors"
 
 @pytest.fixture(autouse=True)
 def memory_cap():
-    """A gigabyte more than the process has now."""
+    """A gigabyte more than the process has now, besides stacks, which the limit also counts."""
     status = Path("/proc/self/status")
     if not status.exists():
         yield
         return
     used = int(re.search(r"VmData:\s*(\d+)", status.read_text())[1]) << 10
     before = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, (used + (1 << 30), before[1]))
+    stack = max(resource.getrlimit(resource.RLIMIT_STACK)[0], 8 << 20)
+    stacks = 4 * os.cpu_count() * stack  # for our pool, and those of the libraries
+    resource.setrlimit(resource.RLIMIT_DATA, (used + stacks + (1 << 30), before[1]))
     yield
     resource.setrlimit(resource.RLIMIT_DATA, before)
 

@@ -72,7 +72,7 @@ PRODUCTS = {
 @pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
 def test_products_and_their_gradients_decode_nothing(product, monkeypatch):
     weight, values = both()
-    monkeypatch.delattr("packmul._torch.ops.dequantize")
+    monkeypatch.delattr("packmul._fronts.torch.ops.dequantize")
     x = torch.randn(2, 3, K, requires_grad=True)
     actual, expected = product(x, weight), product(x, values)
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4)

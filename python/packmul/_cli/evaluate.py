@@ -19,8 +19,9 @@ from packmul._files.checkpoint import Checkpoint, open_checkpoint
 from packmul._files.corpus import read_corpus
 from packmul._files.destination import Destination
 from packmul._files.folder import has_tokenizer, resolve
+from packmul._files.quantizing import quantize
 from packmul._files.rewrite import Rewrite
-from packmul._files.targets import Target
+from packmul._files.tools.own import OwnTarget
 from packmul._quality.metrics import Quality, compare
 from packmul._quality.models import load_model, load_tokenizer
 from packmul._quality.text import EVALUATION_SEED, Windows
@@ -97,7 +98,9 @@ def run(arguments: argparse.Namespace) -> None:
 def _recipe(spec: str, group_size: int | None) -> Recipe:
     format, _, method = spec.partition(":")
     return recipe_for(
-        Target, _core.find_format(format).name, {"method": method or None, "group_size": group_size}
+        OwnTarget,
+        _core.find_format(format).name,
+        {"method": method or None, "group_size": group_size},
     )
 
 
@@ -125,7 +128,9 @@ def _quantized(
         with tempfile.TemporaryDirectory() as scratch:
             out = Destination(Path(scratch, "model"), overwrite=False)
             with about(source):
-                Rewrite(source, checkpoint, Target(checkpoint.architecture)).quantize(out, recipe)
+                quantize(
+                    Rewrite(source, checkpoint, OwnTarget(checkpoint.architecture)), out, recipe
+                )
             yield _entrant(name, *open_checkpoint(out.path), arguments)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packmul._files.folder import CONFIG, is_named, weight_files
 from packmul._files.stand_ins import with_real_names
-from packmul._files.store import Store
+from packmul._files.stores.safetensors import SafetensorsStore
 
 
 def describe(error: BaseException, subject: str) -> str:
@@ -40,5 +40,5 @@ def about(folder: Path) -> Iterator[None]:
 def _holder(folder: Path, message: str) -> Path:
     """The file with the tensor that `message` starts with, or else the folder."""
     with contextlib.suppress(ValueError, OSError, KeyError):
-        return Store(weight_files(folder)).tensors[re.split(r"[\s:\[]", message)[0]].path
+        return SafetensorsStore(weight_files(folder)).tensors[re.split(r"[\s:\[]", message)[0]].path
     return folder

@@ -10,9 +10,9 @@ from packmul._cli.answer import Printer, prompt_for
 from packmul._cli.failures import about
 from packmul._files import folder
 from packmul._files.config import check_config
-from packmul._files.dialects import quantization_of
 from packmul._files.stand_ins import with_real_names
 from packmul._files.text_decoding import decode_text
+from packmul._files.tools import quantization_of
 from packmul._lm import tokenizer
 from packmul._lm.model import LanguageModel, generation_config
 from packmul._lm.options import Options

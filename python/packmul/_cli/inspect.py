@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     parameters = sum(math.prod(tensor["shape"]) for tensor in tensors)
     summary = {
         "model_type": checkpoint.architecture.model_type,
-        "layout": checkpoint.dialect,
+        "layout": checkpoint.tool,
         "format_version": (checkpoint.settings or {}).get("format_version"),
         "parameters": parameters,
         "bytes": checkpoint.nbytes,

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import packmul
 from packmul import _core, _extras
-from packmul._arrays import FLOAT_NAMES
 from packmul._cli import inspect, rewrite, selftest
 from packmul._cli.failures import describe
 from packmul._cli.parsing import Claim, Parser
 from packmul._cli.text import note
-from packmul._files.targets import TARGETS
+from packmul._dtypes import FLOAT_NAMES
+from packmul._files.tools import TARGETS
 
 
 class _Version(argparse.Action):

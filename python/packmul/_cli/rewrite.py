@@ -10,13 +10,16 @@ from typing import Any
 from packmul import _core, _extras
 from packmul._cli.failures import about
 from packmul._cli.summary import print_summary
+from packmul._files import converting, quantizing
 from packmul._files.checkpoint import open_checkpoint
 from packmul._files.corpus import read_corpus
 from packmul._files.destination import Destination
 from packmul._files.folder import resolve
 from packmul._files.planning import Layer
-from packmul._files.rewrite import Rewrite, Rounded
-from packmul._files.targets import TARGETS, Target
+from packmul._files.quantizing import Rounded
+from packmul._files.rewrite import Rewrite
+from packmul._files.target import Target
+from packmul._files.tools import TARGETS
 from packmul._recipe import SEARCHED_BY_DEFAULT, Choice, Recipe
 
 CALIBRATION_TOKENS = 16384
@@ -47,7 +50,7 @@ def quantize(arguments: argparse.Namespace) -> None:
     rewrite, out = _begin(arguments)
     calibrate = functools.partial(calibrator, rewrite.source) if calibrator else None
     with about(rewrite.source):
-        report = rewrite.quantize(out, recipe, calibrate)
+        report = quantizing.quantize(rewrite, out, recipe, calibrate)
     print_summary(report, out, arguments.verbose)
 
 
@@ -72,7 +75,7 @@ def convert(arguments: argparse.Namespace) -> None:
     fallback = _choice(target, arguments.format, _options(arguments)) if again else None
     rewrite, out = _begin(arguments)
     with about(rewrite.source):
-        report = rewrite.convert(out, fallback)
+        report = converting.convert(rewrite, out, fallback)
     if to_float:
         report.floats.clear()
     print_summary(report, out, arguments.verbose)

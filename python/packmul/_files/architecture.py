@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from packmul._arrays import FLOAT_NAMES
-from packmul._dtypes import named
+from packmul._dtypes import FLOAT_NAMES, named
 from packmul._files import rearranged
-from packmul._recipe import Role
+from packmul._recipe import LayerKind
 
 _HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|(lm_head|predictions)\.decoder)|output")
 _EMBEDDING = re.compile(r"(.*\.)?([^.]*embed[^.]*|wte|wpe|shared|relative_attention_bias)")
@@ -70,19 +69,23 @@ class Architecture:
         return str(names[0]) if isinstance(names, list) and names else ""
 
     @property
-    def dtype(self) -> np.dtype[Any] | None:
+    def dtype_name(self) -> str | None:
         declared = self.config.get("dtype") or self.config.get("torch_dtype")
-        return named(str(declared)) if declared in FLOAT_NAMES else None
+        return str(declared) if declared in FLOAT_NAMES else None
 
-    def role(self, name: str, shape: tuple[int, ...]) -> Role | None:
+    @property
+    def dtype(self) -> np.dtype[Any] | None:
+        return named(self.dtype_name) if self.dtype_name else None
+
+    def role(self, name: str, shape: tuple[int, ...]) -> LayerKind | None:
         module = module_of(name)
         if len(shape) == 3 and self.is_experts(name):
-            return Role.EXPERTS
+            return LayerKind.EXPERTS
         if len(shape) != 2 or not name.endswith(".weight"):
             return None
         if _HEAD.fullmatch(module):
-            return Role.HEAD
-        return Role.EMBEDDING if _EMBEDDING.fullmatch(module) else Role.LINEAR
+            return LayerKind.HEAD
+        return LayerKind.EMBEDDING if _EMBEDDING.fullmatch(module) else LayerKind.LINEAR
 
     def is_experts(self, name: str) -> bool:
         return bool(_EXPERTS.fullmatch(name))

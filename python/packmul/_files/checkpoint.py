@@ -1,24 +1,21 @@
-"""A checkpoint of any dialect, as a list of weights under the names that Transformers uses."""
+"""Any tool's checkpoint, as a list of weights under the names that Transformers uses."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from packmul._arrays import FLOAT_NAMES
 from packmul._files import experts, folder, slabs
 from packmul._files.architecture import Architecture
 from packmul._files.config import check_config, check_shape
-from packmul._files.dialects import Entry, find_entries, quantization_of
-from packmul._files.store import Store
-from packmul._files.tools.mlx import reading as mlx_reading
-from packmul._files.tools.mlx.config import language_model_of, type_in_mlx
-from packmul._files.weight import Weight
-from packmul._tensor import QuantizedTensor, from_tensors
+from packmul._files.reader import Contents, Entry, Slicing
+from packmul._files.stores import Store, Tensors
+from packmul._files.stores.safetensors import SafetensorsStore
+from packmul._files.tools import quantization_of, reader_for
+from packmul._files.weight import Weight, naming
+from packmul._tensor import QuantizedTensor
 
 
 class Checkpoint:
@@ -27,29 +24,29 @@ class Checkpoint:
     def __init__(
         self,
         config: Mapping[str, Any],
-        files: Iterable[Path],
+        store: Store,
         settings: Mapping[str, Any] | None,
         has_model: bool = True,
-        raw: bool = False,
     ) -> None:
         """With a model, shapes are compared with its own. Without, the config has to serve."""
         self._has_model = has_model
-        self.config = config
-        self.settings = settings
-        self.dialect: str = settings["quant_method"] if settings else "float"
+        self._reader = reader_for(settings)
+        self.store, self.settings, self.tool = store, settings, self._reader.method
         self.architecture = Architecture(config)
-        self.store = Store(files, raw)
-        self.obstacle: str | None = None  # why the names and values may not be Transformers'
-        self.left_out: dict[str, str] = {}  # the reason for each
 
-        entries = find_entries(self.store, settings)
+        entries = list(self._reader.entries(store))
         claimed = {key for entry in entries for key in entry.keys.values()}
         weights = [self._packed(entry) for entry in entries]
-        weights += [self._float(name) for name in self.store.tensors if name not in claimed]
-        if self.dialect == "mlx":
-            weights = self._from_mlx(weights)
-        fused = experts.as_in_models(weights, self.architecture)
+        weights += [self._float(name) for name in store.tensors if name not in claimed]
+        contents = self._reader.restored(Contents(weights, self.architecture), has_model)
+        self.architecture = contents.architecture
+        self.obstacle, self.left_out = contents.obstacle, contents.left_out
+        fused = experts.as_in_models(contents.weights, self.architecture)
         self.weights = sorted(fused, key=lambda weight: _in_order(weight.name))
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self.architecture.config
 
     @property
     def nbytes(self) -> int:
@@ -75,54 +72,40 @@ class Checkpoint:
         )
 
     def _packed(self, entry: Entry) -> Weight:
-        stored = functools.cache(lambda: slabs.StoredSlabs(self.store, entry))
+        slicing = functools.cache(lambda: self._slicing(entry))
         first = next(iter(entry.keys.values()))
 
         def load(part: slice | None = None) -> QuantizedTensor:
-            try:
-                if part is None:
-                    tensors = {local: self.store.read(key) for local, key in entry.keys.items()}
-                else:
-                    tensors = stored().read(part)
-                options = dict(entry.options)
-                if entry.layout in ("mlx", "metal", "gpt_oss"):  # which record no type of their own
-                    options["dtype"] = self._float_type(tensors)
-                q = from_tensors(entry.layout, tensors, **options)
-            except (ValueError, TypeError) as error:
-                name = slabs.label(entry.name, part)
-                raise ValueError(f"{self.store.tensors[first].path}: {name}: {error}") from None
-            self._check_shape(first, entry.name, stored().shape if part else q.shape)
+            found = slicing() if part else None
+            with naming(f"{self.store.tensors[first].path}: {slabs.label(entry.name, part)}"):
+                tensors = self._read(entry, part, found)
+                length = part.stop - part.start if part else None
+                q = self._reader.read(entry, tensors, self.architecture.dtype_name, length)
+            self._check_shape(first, entry.name, found.shape if found else q.shape)
             return q
 
         def sliced_shape() -> tuple[int, ...]:
-            return stored().shape if stored().independent else ()
+            found = slicing()
+            return found.shape if found and found.independent else ()
 
         return Weight(entry.name, tuple(entry.keys.values()), load, sliced_shape=sliced_shape)
 
-    def _float_type(self, tensors: Mapping[str, NDArray[Any]]) -> str | None:
-        declared = self.config.get("dtype") or self.config.get("torch_dtype")
-        if declared in FLOAT_NAMES:
-            return str(declared)
-        coded = "scales" in tensors and tensors["scales"].dtype == np.uint8
-        return "bfloat16" if coded else None
+    def _slicing(self, entry: Entry) -> Slicing | None:
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            found = self._reader.slicing(self.store, entry)
+            if found and len(found.shape) > 1:
+                firsts = {n: self.store.tensors[entry.keys[n]].shape[0] for n in found.lengths}
+                if firsts == {n: length * found.shape[0] for n, length in found.lengths.items()}:
+                    return found
+        return None
 
-    def _from_mlx(self, weights: list[Weight]) -> list[Weight]:
-        kind = self.architecture.model_type
-        self.obstacle = mlx_reading.obstacle(type_in_mlx(self.config), weights, self._has_model)
-        if mlx_reading.has_only_language_model(kind, weights):
-            if self._has_model:
-                self.obstacle = (
-                    f"this MLX checkpoint of {kind} has no vision tower that Transformers can run; "
-                    "`packmul convert --layout packmul` makes a model of its language model"
-                )
-            towers = [w for w in weights if not mlx_reading.in_language_model(w.name)]
-            self.left_out = {w.name: "only MLX's language model is read" for w in towers}
-            weights = [weight for weight in weights if weight.name not in self.left_out]
-            self.config = language_model_of(self.config)
-            self.architecture = Architecture(self.config)
-        if self.obstacle and self._has_model:
-            raise ValueError(self.obstacle)
-        return mlx_reading.restored(weights, self.architecture)
+    def _read(self, entry: Entry, part: slice | None, slicing: Slicing | None) -> Tensors:
+        slices = {}
+        if part is not None:
+            if slicing is None:
+                raise ValueError("its rows or experts share bytes or scales, so it can't be split")
+            slices = {k: slice(part.start * n, part.stop * n) for k, n in slicing.lengths.items()}
+        return {name: self.store.read(key, slices.get(name)) for name, key in entry.keys.items()}
 
 
 def open_checkpoint(
@@ -133,8 +116,8 @@ def open_checkpoint(
     config = folder.read_json(path / "config.json")
     check_config(config, path / "config.json")
     files, settings = folder.weight_files(path), quantization_of(config)
-    raw = raw_if_packed and bool(settings)
-    return path, Checkpoint(config, files, settings, has_model=False, raw=raw)
+    store = SafetensorsStore(files, raw=raw_if_packed and bool(settings))
+    return path, Checkpoint(config, store, settings, has_model=False)
 
 
 def _in_order(name: str) -> list[tuple[int, str]]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from packmul._files.architecture import LAYER_COUNTS, Architecture, count_in, module_of, parts_of
 from packmul._files.weight import Weight
-from packmul._recipe import Role
+from packmul._recipe import LayerKind
 
 _IN_LAYER = re.compile(r"((?:.*?\.)??(?:layers?|h|blocks?))\.(\d+)\.(.+)")
 _TOWER = re.compile(r"vision|visual|image|video|vit\b|audio|speech")
@@ -264,7 +264,7 @@ def _outside(
     )
     base = main.prefix[: main.prefix.rfind(".") + 1].removesuffix("encoder.")
     outside = [weight for weight in weights if not _IN_LAYER.fullmatch(weight.name)]
-    heads = [w for w in outside if architecture.role(w.name, (0, 0)) is Role.HEAD]
+    heads = [w for w in outside if architecture.role(w.name, (0, 0)) is LayerKind.HEAD]
     tables = [
         weight
         for weight in outside

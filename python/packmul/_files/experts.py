@@ -2,15 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from packmul._files import joining
+from packmul import _rows
 from packmul._files.architecture import Architecture, module_of
-from packmul._files.weight import Weight
+from packmul._files.weight import Weight, naming
 from packmul._tensor import QuantizedTensor
 
 _SINGLE = re.compile(r"(.*)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.(weight)")
@@ -118,70 +119,82 @@ def _name_like(name: str, index: str, projection: str) -> str:
 def _fused(
     name: str, pieces: Sequence[Weight], per_expert: int, architecture: Architecture
 ) -> Weight:
-    """`pieces` go expert by expert, gate before up, unless each is already a stack.
-
-    gpt-oss interleaves the outputs of gate and up, and has biases.
-    """
-    turned = architecture.transposes_experts
-    keys = tuple(key for piece in pieces for key in piece.keys)
+    """`pieces` go expert by expert, gate before up, unless each is already a stack."""
     first = pieces[0]
     if any((piece.shape, piece.dtype) != (first.shape, first.dtype) for piece in pieces):
         raise ValueError(f"{name}: the experts' tensors differ in shape or type")
     stacked = not _SINGLE.fullmatch(first.name)
-
-    def chosen(part: slice | None) -> Iterator[Any]:
-        if stacked or part is None:
-            return (piece.load(part) for piece in pieces)
-        return (piece.load() for piece in pieces[part.start * per_expert : part.stop * per_expert])
-
-    def join(arrays: Iterable[Any], part: slice | None) -> Any:
-        """Takes one piece at a time, so that only the result is ever held whole."""
-        joined = None
-        for i, array in enumerate(arrays):
-            if joined is None:
-                singles = part.stop - part.start if part else len(pieces) // per_expert
-                count = len(array) if stacked else singles
-                joined = np.empty((count, per_expert, *array.shape[-2:]), array.dtype)
-            if array.shape[-2:] != joined.shape[2:]:
-                raise ValueError(f"{name}: the experts' tensors differ in shape")
-            joined[slice(None) if stacked else i // per_expert, i % per_expert] = array
-        assert joined is not None
-        ordered = joined.swapaxes(1, 2) if architecture.is_gpt_oss else joined
-        return ordered.reshape(len(joined), -1, joined.shape[-1])
-
-    def load_packed(part: slice | None = None) -> QuantizedTensor:
-        parts = list(chosen(part))
-        if len(parts) == 1 and stacked:
-            return parts[0]  # type: ignore[no-any-return]
-        return joining.packed(name, parts, lambda arrays: join(arrays, part))
-
-    def sliced_shape() -> tuple[int, ...]:
-        shape = first.sliced_shape()
-        if len(shape) != 2 + stacked or any(each.sliced_shape() != shape for each in pieces):
-            return ()
-        return shape[0] if stacked else len(pieces) // per_expert, per_expert * shape[-2], shape[-1]
-
+    if first.packed and stacked and per_expert == 1:
+        return replace(first, name=name)
+    fusion = _Fusion(name, pieces, per_expert, stacked, architecture)
+    keys = tuple(key for piece in pieces for key in piece.keys)
     if first.packed:
-        return Weight(name, keys, load_packed, sliced_shape=sliced_shape)
-    is_bias = name.endswith("_bias")
-    if len(first.shape) != 2 + stacked - is_bias:
+        return Weight(name, keys, fusion.load_packed, sliced_shape=fusion.sliced_shape)
+    if len(first.shape) != 2 + stacked - name.endswith("_bias"):
         raise ValueError(f"{first.name} has shape {first.shape}, which is not an expert's")
-
-    def load_floats(part: slice | None = None) -> Any:
-        if is_bias:
-            return join((bias[..., None] for bias in chosen(part)), part)[..., 0]
-        return join(chosen(part), part).mT if turned else join(chosen(part), part)
-
-    count = first.shape[0] if stacked else len(pieces) // per_expert
     outputs, *inputs = first.shape[stacked:]
-    shape = (per_expert * outputs, *inputs)[:: -1 if turned else 1]
-    return Weight(name, keys, load_floats, (count, *shape), first.dtype, rearranged=True)
+    shape = (per_expert * outputs, *inputs)[:: -1 if architecture.transposes_experts else 1]
+    return Weight(
+        name, keys, fusion.load_floats, (fusion.count(), *shape), first.dtype, rearranged=True
+    )
 
 
-def mlx_stacks(name: str, array: Any, gpt_oss: bool) -> dict[str, Any]:
-    """The reverse: an `[experts, out, ...]` array, cut among the modules that MLX has."""
-    block, _, projection = name.removesuffix("_bias").rpartition(".experts.")
-    parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
-    step = len(parts)
-    halves = [array[:, i::step] for i in range(step)] if gpt_oss else np.split(array, step, 1)
-    return {f"{block}.switch_mlp.{part}": half for part, half in zip(parts, halves, strict=True)}
+@dataclass(frozen=True)
+class _Fusion:
+    """Reads an expert at a time, so that only the result is ever held whole.
+
+    gpt-oss interleaves the outputs of gate and up, and has biases.
+    """
+
+    name: str
+    pieces: Sequence[Weight]
+    per_expert: int
+    stacked: bool
+    architecture: Architecture
+
+    def count(self) -> int:
+        if not self.stacked:
+            return len(self.pieces) // self.per_expert
+        first, *others = (piece.logical_shape() for piece in self.pieces)
+        if any(shape != first for shape in others):
+            raise ValueError(f"{self.name}: the experts' tensors differ in shape")
+        return first[0]
+
+    def sliced_shape(self) -> tuple[int, ...]:
+        shape, *others = (piece.sliced_shape() for piece in self.pieces)
+        if len(shape) != 2 + self.stacked or any(other != shape for other in others):
+            return ()
+        return self.count(), self.per_expert * shape[-2], shape[-1]
+
+    def load_packed(self, part: slice | None = None) -> QuantizedTensor:
+        chosen = range(self.count())[part or slice(None)]
+        with naming(self.name):
+            return _rows.stack(map(self._packed, chosen), len(chosen))
+
+    def load_floats(self, part: slice | None = None) -> NDArray[Any]:
+        chosen, first = range(self.count())[part or slice(None)], self.pieces[0]
+        outputs, *inputs = first.shape[self.stacked :]
+        axis = 1 if self.architecture.is_gpt_oss else 0
+        joined = np.empty((len(chosen), self.per_expert * outputs, *inputs), first.dtype)
+        for matrix, expert in zip(joined, chosen, strict=True):
+            halves = [half[0] if self.stacked else half for half in self._halves(expert)]
+            matrix[...] = np.stack(halves, axis).reshape(matrix.shape)
+        return joined.mT if inputs and self.architecture.transposes_experts else joined
+
+    def _halves(self, expert: int) -> list[Any]:
+        if self.stacked:
+            return [piece.load(slice(expert, expert + 1)) for piece in self.pieces]
+        start = expert * self.per_expert
+        return [piece.load() for piece in self.pieces[start : start + self.per_expert]]
+
+    def _packed(self, expert: int) -> QuantizedTensor:
+        halves = [_rows.only_matrix(q) if self.stacked else q for q in self._halves(expert)]
+        shapes = {q.shape for q in halves}
+        if len(shapes) != 1 or len(halves[0].shape) != 2:
+            raise ValueError(f"expert {expert} has the shapes {sorted(shapes)}")
+        outputs = halves[0].shape[0]
+        matrix = _rows.concatenate(halves, self.per_expert * outputs)
+        if not self.architecture.is_gpt_oss:
+            return matrix
+        order = np.arange(matrix.shape[0]).reshape(self.per_expert, outputs).T
+        return _rows.take_rows(matrix, order.ravel().tolist())

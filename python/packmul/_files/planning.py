@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packmul._arrays import FLOAT_NAMES
+from packmul._dtypes import FLOAT_NAMES
 from packmul._files import experts, slabs
 from packmul._files.checkpoint import Checkpoint
 from packmul._files.slabs import Slab
 from packmul._files.weight import Weight
-from packmul._recipe import Choice, Recipe, Role
+from packmul._recipe import Choice, LayerKind, Recipe
 from packmul._tensor import QuantizedTensor
 
 
@@ -54,7 +54,7 @@ class Planner:
         self,
         weight: Weight,
         recipe: Recipe,
-        refusal: Callable[[str, Role], str | None] = lambda name, role: None,
+        refusal: Callable[[str, LayerKind], str | None] = lambda name, role: None,
     ) -> Layer | str:
         """How a weight is to be packed, or the reason that it stays in float."""
         role = self._architecture.role(weight.name, weight.shape)
@@ -83,7 +83,7 @@ class Planner:
         """Between a weight's float form and [..., out, in], in either direction."""
         return array.swapaxes(-1, -2) if self._architecture.is_transposed(weight.name) else array
 
-    def role_by_name(self, weight: Weight) -> Role | None:
+    def role_by_name(self, weight: Weight) -> LayerKind | None:
         return self._architecture.role(weight.name, (0, 0))
 
     def names(self, weight: Weight) -> list[str]:
@@ -92,7 +92,7 @@ class Planner:
 
     def _find_tie(self, weights: list[Weight]) -> Weight | None:
         """The embedding that also serves as the head, if one does."""
-        head = next((w for w in weights if self.role_by_name(w) is Role.HEAD), None)
+        head = next((w for w in weights if self.role_by_name(w) is LayerKind.HEAD), None)
         table = next((w for w in weights if self._architecture.is_token_embedding(w.name)), None)
         if head is None or table is None:
             return table

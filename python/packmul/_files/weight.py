@@ -1,4 +1,5 @@
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,3 +37,12 @@ class Weight:
 
         shape = (*self.shape[:-2], *self.shape[:-3:-1])
         return replace(self, load=load, shape=shape, rearranged=True)
+
+
+@contextlib.contextmanager
+def naming(what: object) -> Iterator[None]:
+    """For code that sees only tensors, and can't say which weight they belong to."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{what}: {error}") from None

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 from packmul import _core
+from packmul._fronts.torch.threads import Interludes
 from packmul._hf.native import Borrowed
-from packmul._torch.threads import Interludes
 
 
 class _BadIndexError(ValueError, IndexError):

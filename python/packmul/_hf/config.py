@@ -5,7 +5,7 @@ from typing import Any
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from packmul import _core
-from packmul._files.dialects import check_version
+from packmul._files.tools.own import FIRST_VERSION, check_version
 from packmul._recipe import (
     DEFAULT_EMBEDDING_FORMAT,
     DEFAULT_FORMAT,
@@ -43,7 +43,7 @@ class PackmulConfig(QuantizationConfigMixin):
         dequantize: bool = False,
     ) -> None:
         self.quant_method = "packmul"
-        self.format_version = _core.LAYOUT_VERSION
+        self.format_version = FIRST_VERSION  # until saving finds that a tensor needs a later one
         self.format: str | None = _core.find_format(format).name  # None: quantized elsewhere
         self.group_size = group_size
         self.method = method
@@ -80,9 +80,9 @@ class PackmulConfig(QuantizationConfigMixin):
         cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
         # What was recorded only describes the tensors, so it is kept without being judged.
-        check_version(config_dict.get("format_version", _core.LAYOUT_VERSION))
+        check_version(config_dict.get("format_version", FIRST_VERSION))
         config: Any = cls()
-        config.__dict__.update(config_dict, format_version=_core.LAYOUT_VERSION)
+        config.__dict__.update(config_dict)
         check_precision(config.precision)
         unused = config.update(**kwargs)
         return (config, unused) if return_unused_kwargs else config

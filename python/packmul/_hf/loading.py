@@ -8,13 +8,11 @@ import transformers
 from packmul import _core
 from packmul._files import folder
 from packmul._files.config import check_config, refuse_code
-from packmul._files.dialects import quantization_of
-from packmul._files.store import Store
-from packmul._files.tools.mlx import config as mlx_config
-from packmul._files.tools.mlx import reading as mlx_reading
+from packmul._files.stores.safetensors import SafetensorsStore
+from packmul._files.tools import quantization_of, reader_for
 from packmul._hf import quantizer as _registered  # noqa: F401
 from packmul._hf.config import PackmulConfig
-from packmul._hf.weights import spread_experts
+from packmul._hf.shares import spread_experts
 from packmul._recipe import check_precision
 
 __all__ = ["PackmulConfig", "from_pretrained", "saved_class"]
@@ -98,7 +96,7 @@ def from_pretrained(
             vars(part).pop("quantization", None)
             vars(part).pop("quantization_config", None)
         config.quantization_config = settings
-        if stored["quant_method"] == "mlx" and (rules := mlx_reading.renamings(config.model_type)):
+        if rules := reader_for(stored).renamings(config.model_type):
             kwargs["key_mapping"] = (kwargs.get("key_mapping") or {}) | dict(rules)
 
     wants_info = kwargs.pop("output_loading_info", False)
@@ -139,7 +137,7 @@ def _check_files(source: Any, config: Any, kwargs: dict[str, Any]) -> None:
     path = Path(source, kwargs.get("subfolder") or "")
     named_otherwise = kwargs.get("variant") or getattr(config, "transformers_weights", None)
     if path.is_dir() and kwargs["use_safetensors"] and not named_otherwise:
-        Store(folder.weight_files(path))
+        SafetensorsStore(folder.weight_files(path))
 
 
 def _load_config(name_or_folder: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
@@ -166,8 +164,8 @@ def _read_config(source: Any, finding: dict[str, Any]) -> Any:
     if not finding["trust_remote_code"]:
         refuse_code(fields, where)
     try:
-        if mlx_config.lost_its_towers(fields):
-            return transformers.AutoConfig.for_model(**mlx_config.language_model_of(fields))
+        if own := reader_for(quantization_of(fields)).own_config(fields):
+            return transformers.AutoConfig.for_model(**own)
         return transformers.AutoConfig.from_pretrained(source, **finding)
     except (ValueError, OSError):
         raise

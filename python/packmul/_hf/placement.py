@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from packmul._torch.devices import check_present
+from packmul._fronts.torch.devices import check_present
 from packmul._torch.module import showing_bytes, uncopied
 from packmul._torch.parameter import PackedParameter
 

@@ -12,12 +12,14 @@ import torch
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
+from packmul._files.tools.own import lowest_version
 from packmul._hf.config import PackmulConfig
 from packmul._hf.placement import DeviceMap, check_device_map, place
 from packmul._hf.saving import portable_state_dict
 from packmul._hf.slots import reorient_adapters
 from packmul._hf.weights import WeightLoader
 from packmul._torch.module import unpack
+from packmul._torch.parameter import PackedParameter
 
 
 class PackmulQuantizer(HfQuantizer):
@@ -70,6 +72,8 @@ class PackmulQuantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        packed = (p.quantized() for p in model.parameters() if isinstance(p, PackedParameter))
+        self.quantization_config.format_version = lowest_version(packed)
         return portable_state_dict(model), {}
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from packmul._files.store import SHARD_BYTES
+from packmul._files.stores.safetensors import SHARD_BYTES
 from packmul._torch.experts import Experts
 from packmul._torch.module import uncopied
 from packmul._torch.parameter import PackedParameter

@@ -1,5 +1,6 @@
 """The places in a model that can hold a packed weight, and putting weights there."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from packmul._recipe import Choice, Recipe, Role, is_router
+from packmul._recipe import Choice, LayerKind, Recipe, is_router
 from packmul._tensor import QuantizedTensor
 from packmul._torch.distributed import ExpertShare
 from packmul._torch.experts import PROJECTIONS, Experts, follows_experts_interface
@@ -29,7 +30,7 @@ class Slot:
 
     names: tuple[str, ...]
     shape: tuple[int, ...]  # as it would be packed: [..., out, in]
-    role: Role | None  # None if some module could not use it packed
+    role: LayerKind | None  # None if some module could not use it packed
     obstacle: str
     transposed: bool
     dtype: torch.dtype
@@ -41,7 +42,7 @@ class Slot:
     @property
     def labels(self) -> list[str]:
         """What patterns know it by. One module holds all the projections of its experts."""
-        return [*self.modules, *self.names] if self.role is Role.EXPERTS else self.modules
+        return [*self.modules, *self.names] if self.role is LayerKind.EXPERTS else self.modules
 
     @property
     def float_shape(self) -> tuple[int, ...]:
@@ -69,11 +70,11 @@ def find_slots(model: nn.Module, ties: Mapping[str, str] | None = None) -> dict[
         if not obstacle and len(turns) > 1:
             obstacle = "it is tied between layers that store it in different orders"
         transposed = not obstacle and turns == {True}
-        usable = [role for role in roles if isinstance(role, Role) and not obstacle]
+        usable = [role for role in roles if isinstance(role, LayerKind) and not obstacle]
         slot = Slot(
             names=tuple(names),
             shape=_turned(parameter.shape) if transposed else tuple(parameter.shape),
-            role=Role.EMBEDDING if Role.EMBEDDING in usable else next(iter(usable), None),
+            role=LayerKind.EMBEDDING if LayerKind.EMBEDDING in usable else next(iter(usable), None),
             obstacle=obstacle,
             transposed=transposed,
             dtype=parameter.dtype,
@@ -106,21 +107,21 @@ def _is_transposed(module: nn.Module) -> bool:
     return says_so or is_conv1d(module) or _is_llama4_experts(module)
 
 
-def _role(module: nn.Module, attribute: str, heads: list[nn.Module]) -> Role | str:
+def _role(module: nn.Module, attribute: str, heads: list[nn.Module]) -> LayerKind | str:
     """Or the reason that it has none."""
     parameter: Any = module._parameters[attribute]
     if type(parameter) not in (nn.Parameter, PackedParameter) or not parameter.is_floating_point():
         return f"it is a {type(parameter).__name__} of {parameter.dtype}"
     if attribute in PROJECTIONS and parameter.ndim == 3:
         if hasattr(module, "is_transposed") or _is_llama4_experts(module):
-            return Role.EXPERTS
+            return LayerKind.EXPERTS
     elif attribute == "weight" and parameter.ndim == 2:
         if is_conv1d(module) and "forward" in vars(module):
             return "the Conv1D has a forward of its own"
         if isinstance(module, nn.Linear) or is_conv1d(module):
-            return Role.HEAD if any(module is head for head in heads) else Role.LINEAR
+            return LayerKind.HEAD if any(module is head for head in heads) else LayerKind.LINEAR
         if isinstance(module, nn.Embedding):
-            return Role.EMBEDDING if module.max_norm is None else "max_norm rewrites its rows"
+            return LayerKind.EMBEDDING if module.max_norm is None else "max_norm rewrites its rows"
     return f"{type(module).__name__} is not a layer that packmul can run"
 
 
@@ -199,3 +200,18 @@ def _adapt(module: Any, slot: Slot, share: ExpertShare | None) -> None:
         )
     if share is not None:
         module.keep_only(share)
+
+
+def with_planned_types(slots: dict[str, Slot], plan: dict[str, torch.dtype]) -> dict[str, Slot]:
+    """A model may keep some modules in float32, as T5 does those whose outputs overflow float16."""
+
+    def planned(slot: Slot) -> Slot:
+        found = (
+            plan[key]
+            for key in plan
+            for name in slot.names
+            if re.search(key.replace("*", ".*"), name)
+        )
+        return replace(slot, dtype=next(found, slot.dtype))
+
+    return {name: planned(slot) for name, slot in slots.items()}

@@ -4,45 +4,36 @@ They come by two routes. Float weights are read by Transformers and quantized as
 Weights that it could not read, or would read too much of, are hidden from it and read by us.
 """
 
-import contextlib
-import contextvars
 import math
-import re
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from packmul._arrays import as_tensor
 from packmul._files import slabs
 from packmul._files.checkpoint import Checkpoint
 from packmul._files.slabs import Slab
+from packmul._files.stores.safetensors import SafetensorsStore
 from packmul._files.weight import Weight
+from packmul._hf.absence import Absence
 from packmul._hf.config import PackmulConfig
-from packmul._hf.naming import HIDDEN, hiding, parameter_names
-from packmul._hf.slots import Slot, choose, describe_obstacles, find_slots, install, owner_of
-from packmul._recipe import Choice, Role, is_router
+from packmul._hf.naming import hiding, parameter_names
+from packmul._hf.shares import expert_shares
+from packmul._hf.slots import (
+    Slot,
+    choose,
+    describe_obstacles,
+    find_slots,
+    install,
+    owner_of,
+    with_planned_types,
+)
+from packmul._recipe import Choice, is_router
 from packmul._tensor import QuantizedTensor
-from packmul._torch.distributed import ExpertShare
-from packmul._torch.experts import follows_experts_interface
-from packmul._torch.ops import as_tensor
 from packmul._torch.parameter import PackedParameter
-
-_ANCHOR = "_packmul_anchor"
-
-# A process group can't travel in a config, which Transformers copies.
-_expert_group: contextvars.ContextVar[Any] = contextvars.ContextVar("expert_group", default=False)
-
-
-@contextlib.contextmanager
-def spread_experts(group: Any) -> Iterator[None]:
-    token = _expert_group.set(group or False)
-    try:
-        yield
-    finally:
-        _expert_group.reset(token)
 
 
 class WeightLoader:
@@ -55,11 +46,9 @@ class WeightLoader:
         dtype: torch.dtype,
     ) -> None:
         self._model, self._config, self._pre_quantized = model, config, pre_quantized
-        self._ties = dict(model.all_tied_weights_keys)
-        self._slots = _with_planned_types(
-            find_slots(model, self._ties), model._get_dtype_plan(dtype)
-        )
-        self._shares = self._share_experts(_expert_group.get())
+        slots = find_slots(model, model.all_tied_weights_keys)
+        self._slots = with_planned_types(slots, model._get_dtype_plan(dtype))
+        self._shares = expert_shares(model, self._slots, config.dequantize)
         self.choices: dict[str, Choice] = {}
         self._unpackable: dict[str, str] = {}
         if not pre_quantized:
@@ -67,7 +56,7 @@ class WeightLoader:
         self._quantized: dict[str, QuantizedTensor] = {}
         self._error: Exception | None = None
 
-        self._ignored = model._keys_to_ignore_on_load_unexpected
+        self._absence = Absence(model)
         self._hidden: dict[str, Weight] = {}
         self._files: dict[str, Path] = {}
         self._checkpoint: Checkpoint | None = None
@@ -100,11 +89,7 @@ class WeightLoader:
     def finish(self) -> None:
         if self._error is not None:
             raise self._error
-        self._model._parameters.pop(_ANCHOR, None)
-        self._model._keys_to_ignore_on_load_unexpected = self._ignored
-        self._model.all_tied_weights_keys |= {
-            name: source for name, source in self._ties.items() if self._is_ours(name)
-        }
+        self._absence.end()
         for slot in dict.fromkeys(self._slots[name] for name in (*self._quantized, *self._hidden)):
             found = {
                 name: self._take(name)
@@ -121,22 +106,9 @@ class WeightLoader:
         if self._unpackable and not self._config.dequantize:
             warnings.warn(describe_obstacles(self._unpackable), stacklevel=2)
 
-    def _share_experts(self, group: Any) -> dict[str, ExpertShare]:
-        if group is False:
-            return {}
-        stacks = {
-            name: slot
-            for name, slot in self._slots.items()
-            if slot.role is Role.EXPERTS
-            and follows_experts_interface(owner_of(self._model, name)[0])
-        }
-        if not stacks or self._config.dequantize:
-            raise ValueError("expert_parallel needs a model with experts, and not dequantize=True")
-        return {name: ExpertShare(slot.shape[0], group) for name, slot in stacks.items()}
-
     def _open(self, files: list[Path], settings: dict[str, Any] | None) -> Checkpoint | None:
         try:
-            return Checkpoint(self._model.config.to_dict(), files, settings)
+            return Checkpoint(self._model.config.to_dict(), SafetensorsStore(files), settings)
         except ValueError:
             if settings or self._shares:
                 raise
@@ -172,19 +144,7 @@ class WeightLoader:
             self._drop_misfits()
         if missing := self._shares.keys() - self._hidden.keys():
             raise ValueError(f"expert_parallel: {min(missing)} is not in the checkpoint")
-        for name in filter(self._is_ours, self._slots):
-            module, attribute = owner_of(model, name)
-            if (parameter := module._parameters[attribute]) is not None:
-                # It stays as a plain attribute, for the code that initializes it.
-                vars(module)[attribute], module._parameters[attribute] = parameter.detach(), None
-            model.all_tied_weights_keys.pop(name, None)
-        model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), HIDDEN}
-        if not any(True for _ in model.parameters()):  # Transformers will ask one for the device
-            model.register_parameter(_ANCHOR, torch.nn.Parameter(torch.empty(0)))
-            model._keys_to_ignore_on_load_missing = {
-                *(model._keys_to_ignore_on_load_missing or ()),
-                _ANCHOR,
-            }
+        self._absence.begin(filter(self._is_ours, self._slots))
         return keys
 
     def _drop_misfits(self) -> None:
@@ -247,21 +207,6 @@ class WeightLoader:
             if slot.role is None and not is_router(slot.modules):
                 self._unpackable[slot.names[0]] = slot.obstacle
         install(self._model, slot, weight, self._config.precision, share)
-
-
-def _with_planned_types(slots: dict[str, Slot], plan: dict[str, torch.dtype]) -> dict[str, Slot]:
-    """A model may keep some modules in float32, as T5 does those whose outputs overflow float16."""
-
-    def planned(slot: Slot) -> Slot:
-        found = (
-            plan[key]
-            for key in plan
-            for name in slot.names
-            if re.search(key.replace("*", ".*"), name)
-        )
-        return replace(slot, dtype=next(found, slot.dtype))
-
-    return {name: planned(slot) for name, slot in slots.items()}
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -65,7 +65,7 @@ class LanguageModel:
             recipe = Recipe(choice, Choice(DEFAULT_EMBEDDING_FORMAT), searched=self._searched)
         elif format is not None and checkpoint.settings.get("format") != choice.format:
             raise ValueError(
-                f"{source} is already quantized ({checkpoint.dialect}), so it takes no format; "
+                f"{source} is already quantized ({checkpoint.tool}), so it takes no format; "
                 "`packmul convert --requantize` changes one"
             )
         self._end_tokens = _end_tokens(self._folder, blueprint)

@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packmul._arrays import as_tensor
 from packmul._files.planning import Layer
 from packmul._files.progress import progress
-from packmul._files.rewrite import Rounded
+from packmul._files.quantizing import Rounded
 from packmul._functions import dequantize
 from packmul._hf.naming import parameter_names
 from packmul._hf.slots import Slot, find_slots, owner_of
 from packmul._quality.statistics import statistics_of
-from packmul._recipe import Role, Statistics
-from packmul._torch.ops import as_tensor
+from packmul._recipe import LayerKind, Statistics
 
 # A head that is also the embedding is looked up as well, and there every input counts alike.
 _TIED_DAMPING = 1.0
@@ -60,7 +60,9 @@ class _Pass:
             if slot is None or not _holds(model, slot, layer):
                 self.result.uncalibrated[layer.name] = "not a layer that the model runs as stored"
                 continue
-            self.result.uncalibrated[layer.name] = "the text never reaches it"
+            self.result.uncalibrated[layer.name] = (
+                "on this text the model never calls it as a layer"
+            )
             for name in slot.names:
                 module, attribute = owner_of(model, name)
                 if name == own_name or attribute not in found[module]:  # files may hold a tie twice
@@ -84,12 +86,12 @@ class _Pass:
         for attribute in sorted(own, key=lambda name: name == "down_proj"):  # which comes second
             layer, slot = own[attribute]
             done = layer.name in self.result.weights
-            if slot.role is Role.EXPERTS and not done:
+            if slot.role is LayerKind.EXPERTS and not done:
                 self._round_experts(layer, module, attribute, *inputs[:3])
             elif isinstance(module, nn.Embedding):
                 if not done:  # it has no inputs to go by, unless it turns out to be the head too
                     self._round(layer, lambda _: None)
-            elif slot.role in (Role.EMBEDDING, Role.HEAD) and len(slot.names) > 1:
+            elif slot.role in (LayerKind.EMBEDDING, LayerKind.HEAD) and len(slot.names) > 1:
                 self._round_linear(layer, inputs[0], _TIED_DAMPING)
             elif not done:
                 self._round_linear(layer, inputs[0])

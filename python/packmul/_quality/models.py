@@ -9,8 +9,8 @@ import tokenizers
 import transformers
 
 from packmul._files.config import refuse_code
-from packmul._files.dialects import quantization_of
 from packmul._files.folder import has_tokenizer, is_named, read_json, tidied
+from packmul._files.tools import quantization_of
 from packmul._hf.loading import from_pretrained, saved_class
 
 

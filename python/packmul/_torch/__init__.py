@@ -1,5 +1,1 @@
-"""Everything that imports PyTorch but not Transformers."""
-
-from packmul._torch import threads
-
-threads.share()
+"""PyTorch modules and parameters with packed weights. Nothing here imports Transformers."""

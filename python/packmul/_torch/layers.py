@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packmul._arrays import float_name
+from packmul._arrays import as_tensor
+from packmul._dtypes import float_name
+from packmul._fronts.torch import ops
 from packmul._tensor import QuantizedTensor
-from packmul._torch import ops
 from packmul._torch.module import PackedModule
 from packmul._torch.parameter import PackedParameter
 
@@ -62,7 +63,7 @@ class Linear(_PackedLayer, nn.Linear):
         self.precision = precision
         self.out_features, self.in_features = self.weight.shape
         if bias is not None and not isinstance(bias, nn.Parameter):
-            bias = nn.Parameter(ops.as_tensor(bias))
+            bias = nn.Parameter(as_tensor(bias))
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from packmul._fronts.torch import ops
 from packmul._grouped import gmm
-from packmul._tensor import parse_spec
-from packmul._torch import ops
+from packmul._shapes import parse_spec
 
 aten = torch.ops.aten
 

@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from packmul._tensor import QuantizedTensor, check_quantized, parse_spec, portable_tensors
-from packmul._torch import ops, packed_ops
+from packmul._arrays import as_tensor
+from packmul._shapes import parse_spec
+from packmul._tensor import QuantizedTensor, check_quantized, portable_tensors
+from packmul._torch import packed_ops
 
 aten = torch.ops.aten
 
@@ -74,7 +76,7 @@ class PackedParameter(Tensor):
             like = torch.empty(q.shape, device="meta")
             like = like.mT if transposed else like
             dtype = dtype or getattr(torch, parse_spec(q._spec).dtype)
-            self = _wrap(ops.as_tensor(q._storage), q._spec, dtype, _geometry(like))
+            self = _wrap(as_tensor(q._storage), q._spec, dtype, _geometry(like))
         self._is_param = True
         return self.requires_grad_(requires_grad)
 
@@ -98,7 +100,7 @@ class PackedParameter(Tensor):
 
     def assign(self, q: QuantizedTensor) -> None:
         """Take new content of the same shape in place, so that ties hold."""
-        packed = ops.as_tensor(q._storage)
+        packed = as_tensor(q._storage)
         packed = packed if self.is_meta else packed.to(self.device)
         self.data = _wrap(packed, q._spec, self.dtype, _geometry(self))
 
@@ -271,6 +273,8 @@ class PackedParameter(Tensor):
             if func is aten._to_copy.default and first._can_copy(**kwargs):
                 packed = first.packed.to(kwargs.get("device") or first.device, copy=True)
                 return first._over(packed, kwargs.get("dtype"))
+            if func is aten.clone.default and first._is_example():
+                return first._over(first.packed)
             if func.overloadpacket in _SHAPE_ONLY:
                 like = first.packed.new_empty((), dtype=first.dtype).expand(first.shape)
                 return func(like, *args[1:], **kwargs)
@@ -295,6 +299,10 @@ class PackedParameter(Tensor):
             and memory_format in (None, torch.preserve_format)
             and packed_ops.is_whole(self)
         )
+
+    def _is_example(self) -> bool:
+        """A strict export keeps a clone of each real parameter, which nothing writes to."""
+        return torch.compiler.is_exporting() and type(self.packed) is Tensor
 
     def _read(self, reader: str) -> Tensor:
         if not self._warned:
@@ -324,7 +332,7 @@ def _wrap(packed: Tensor, spec: str, dtype: Any, geometry: tuple[Any, ...]) -> P
 def _unpickle(
     q: QuantizedTensor, dtype: torch.dtype, geometry: tuple[Any, ...], state: dict[str, Any]
 ) -> PackedParameter:
-    self = _wrap(ops.as_tensor(q._storage), q._spec, dtype, geometry)
+    self = _wrap(as_tensor(q._storage), q._spec, dtype, geometry)
     vars(self).update(state)
     return self
 

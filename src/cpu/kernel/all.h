@@ -7,6 +7,7 @@
 #include "cpu/kernel/fast.h"
 #include "cpu/kernel/layers.h"
 #include "cpu/kernel/plain.h"
+#include "cpu/kernel/scales.h"
 
 namespace packmul::detail::cpu {
 
@@ -72,7 +73,7 @@ constexpr Kernels make_kernels() {
       .exact = make_exact_kernels<Isa>(),
       .fast = make_fast_kernels<Isa>(),
       .multiply_floats = multiply_floats<Isa>,
-      .expand_scales = expand_scales<Isa>,
+      .scale_expander = scale_expander<Isa>,
       .scale_across = scale_across<Isa>,
       .split_levels = split_levels<Isa>,
       .transpose = transpose<Isa>,

@@ -27,14 +27,14 @@ template <class Isa, ScaleType Type, int Count, int Lines>
 PACKMUL_INLINE void weigh_lines(const Weighing& job, int64_t column) {
   using F32 = typename Isa::F32;
   constexpr int kVectors = Lines * Isa::kParts;
-  constexpr int kBytes = Lines * kLanes * float_bytes(Type);
+  constexpr int kBytes = Lines * kLanes * scale_bytes(Type);
   F32 sums[Count][kVectors];
   PACKMUL_UNROLLED for (int i = 0; i < Count * kVectors; ++i) {
     const float* row = job.sums + i / kVectors * job.sum_stride + column;
     sums[i / kVectors][i % kVectors] = job.from_zero ? F32{} : load_vector<F32>(row, i % kVectors);
   }
-  const std::byte* matrix = job.matrix + column * float_bytes(Type);
-  const int64_t stride = job.columns * float_bytes(Type);
+  const std::byte* matrix = job.matrix + column * scale_bytes(Type);
+  const int64_t stride = job.columns * scale_bytes(Type);
   if (job.steps < 1) __builtin_unreachable();
   for (int64_t step = 0; step < job.steps; ++step, matrix += stride) {
     PACKMUL_UNROLLED for (int at = 0; at < kBytes; at += kCacheLine) {
@@ -100,7 +100,7 @@ void attend_rows(const HeadPage& page, const float* queries, const Visible* visi
   alignas(kCacheLine) float scores[Count][kPagePositions];
   for (int first = any.begin / kStripPositions * kStripPositions; first < any.end;
        first += kStripPositions) {
-    weigh<Isa, Type, Count>({queries, width, page.keys + first * width * float_bytes(Type),
+    weigh<Isa, Type, Count>({queries, width, page.keys + first * width * scale_bytes(Type),
                              kStripPositions, width, scores[0] + first, kPagePositions, true});
   }
   for (int row = 0; row < Count; ++row) {
@@ -113,7 +113,7 @@ void attend_rows(const HeadPage& page, const float* queries, const Visible* visi
   const auto weigh_values = [&](auto rows, int row, int begin, int end) PACKMUL_INLINE_LAMBDA {
     if (begin >= end) return;
     weigh<Isa, Type, rows>({scores[row] + begin, kPagePositions,
-                            page.values + begin * width * float_bytes(Type), width, end - begin,
+                            page.values + begin * width * scale_bytes(Type), width, end - begin,
                             softmaxes + row * stride, stride, together && begin == all.begin});
   };
   for (int row = 0; row < Count; ++row) {

@@ -1,4 +1,4 @@
-// Getting scales and activations into float32, and results out of it.
+// Getting stored floats into float32, and results out of it.
 #pragma once
 
 #include "cpu/kernel/decoders.h"
@@ -25,49 +25,6 @@ PACKMUL_INLINE typename Isa::F32 load_floats(const std::byte* array, int64_t par
     return F32(typename Isa::I32(value) | (codes & 128) << 24 | (magnitude == kE4M3NaN));
   } else {
     return load_vector<F32>(array, part);
-  }
-}
-
-template <class Isa, ScaleType Type, int Size>
-void expand_scales_of(const ScaleSource& source, int64_t spans, SpanScales* out) {
-  using F32 = typename Isa::F32;
-  // Far enough to be in the next chunk or the next panel.
-  constexpr int kAhead = 32 * kLanes * Size;
-  const ScaleSource from = source;  // a copy, which the stores below can't alias
-  const F32 shift = splat<Isa>(from.shift);
-  for (int64_t group = 0, count = from.spans_in_first; spans > 0; ++group) {
-    const int64_t at = group * from.width * Size;
-    F32 scale[Isa::kParts];
-    F32 offset[Isa::kParts];
-    __builtin_prefetch(from.scales + at + kAhead);
-    if (from.offsets != nullptr) __builtin_prefetch(from.offsets + at + kAhead);
-    PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
-      scale[part] = load_floats<Isa, Type>(from.scales + at, part) * from.unit;
-      offset[part] =
-          from.offsets != nullptr
-              ? Isa::fma(scale[part], shift, load_floats<Isa, Type>(from.offsets + at, part))
-              : scale[part] * shift;
-    }
-    count = group + 1 == from.groups ? spans : std::min(count, spans);
-    for (spans -= count; count > 0; --count, ++out) {
-      PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
-        store_vector(&out->scale, part, scale[part]);
-        store_vector(&out->offset, part, offset[part]);
-      }
-    }
-    count = from.spans_per_group;
-  }
-}
-
-template <class Isa>
-void expand_scales(const ScaleSource& source, int64_t spans, SpanScales* out) {
-  using enum ScaleType;
-  switch (source.type) {
-    case kFloat16: expand_scales_of<Isa, kFloat16, 2>(source, spans, out); break;
-    case kBFloat16: expand_scales_of<Isa, kBFloat16, 2>(source, spans, out); break;
-    case kE8M0: expand_scales_of<Isa, kE8M0, 1>(source, spans, out); break;
-    case kE4M3: expand_scales_of<Isa, kE4M3, 1>(source, spans, out); break;
-    default: expand_scales_of<Isa, kFloat32, 4>(source, spans, out);
   }
 }
 

@@ -15,7 +15,7 @@ template <class Isa, ScaleType Type, int Count>
 [[gnu::noinline]] void multiply_plain_tile(const std::byte* weights, int64_t outputs, int64_t depth,
                                            const std::byte* x, int64_t stride, float* sums) {
   using F32 = typename Isa::F32;
-  constexpr int64_t kSize = float_bytes(Type);
+  constexpr int64_t kSize = scale_bytes(Type);
   const std::byte* rows[kPlainOutputs];
   PACKMUL_UNROLLED for (int i = 0; i < kPlainOutputs; ++i) {
     rows[i] = weights + std::min<int64_t>(i, outputs - 1) * depth * kSize;

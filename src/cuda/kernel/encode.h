@@ -24,18 +24,30 @@ INLINE void put_scale(ScaleType type, uint8_t* scales, int64_t position, float s
   }
 }
 
+/// Where a group, counted in the tensor's order, has its place among a field's numbers.
+INLINE int64_t position_of(const WeightArguments& shape, int64_t group) {
+  if (shape.rows_start_groups == 0) return group;
+  const int64_t line = group / shape.inner;
+  const int64_t overall = line / shape.groups_per_row * shape.inner + group % shape.inner;
+  const Row row = find_row(shape, overall / shape.rows, overall % shape.rows);
+  return row.panel * shape.groups_per_row + line % shape.groups_per_row * row.step + row.lane;
+}
+
 INLINE void put_scaling(const Arguments& given, uint8_t* scales, int64_t group, Scaling scaling) {
   const WeightArguments& shape = given.weight;
-  int64_t position = group;
-  if (shape.interleaved_scales != 0) {
-    const int64_t line = group / shape.inner;
-    const int64_t overall = line / shape.groups_per_row * shape.inner + group % shape.inner;
-    const Row row = find_row(shape, overall / shape.rows, overall % shape.rows);
-    position = row.base + line % shape.groups_per_row * row.step;
+  if (given.nests != 0) {
+    put(scales + shape.super_scales.at, group, scaling.scale);
+    return;
   }
+  const int64_t position = position_of(shape, group);
   const auto type = ScaleType(given.scale_type);
-  put_scale(type, scales + shape.scales_at, position, scaling.scale);
-  if (kHasOffset) put_scale(type, scales + shape.offsets_at, position, scaling.offset);
+  put_scale(type, scales + shape.scales.at, position, scaling.scale);
+  if (kHasOffset) put_scale(type, scales + shape.offsets.at, position, scaling.offset);
+}
+
+INLINE void put_code(const Arguments& given, uint8_t* out, int64_t element, uint8_t code) {
+  const WeightArguments& shape = given.weight;
+  out[given.nests != 0 ? shape.scales.at + position_of(shape, element) : element] = code;
 }
 
 INLINE void run(Thread self, Shared&, const Arguments& given, const uint8_t* in, uint8_t* out,
@@ -44,7 +56,7 @@ INLINE void run(Thread self, Shared&, const Arguments& given, const uint8_t* in,
   const int member = self.index % team;
   const int64_t index = self.block * (kThreads / team) + self.index / team;
   const Stretch all = index < given.groups ? elements_of(given, index) : Stretch{0, 0, 1};
-  const float centre = given.centred != 0 ? get<float>(scales + kNestedOffsetAt, 0) : 0.0F;
+  const float centre = given.nests != 0 ? get<float>(scales + kNestedOffsetAt, 0) : 0.0F;
   const auto read = [&](int64_t skipped) {
     Floats values = get_floats(in, int(given.in.dtype), given.in.aligned != 0, after(all, skipped));
     UNROLLED for (float& value : values.at) value -= centre;
@@ -86,7 +98,7 @@ INLINE void run(Thread self, Shared&, const Arguments& given, const uint8_t* in,
     const Stretch own = after(all, skipped);
     if (given.writes == kWriteCodes) {
       UNROLLED for (int i = 0; i < kOctet; ++i) {
-        if (i < own.count) out[given.out_at + own.first + i * own.stride] = codes[i];
+        if (i < own.count) put_code(given, out, own.first + i * own.stride, codes[i]);
       }
       continue;
     }

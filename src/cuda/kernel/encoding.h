@@ -5,14 +5,11 @@
 #pragma once
 
 #include "cuda/kernel/library.h"
-#include "gpu/kernel/weights.h"
+#include "encode/scale_rule.h"
+#include "gpu/kernel/scales.h"
 
 enum class DType : uint8_t { kFloat32 = kFloat32, kFloat16 = kFloat16, kBFloat16 = kBFloat16 };
-enum class Family : uint8_t { kAffine, kInteger, kCodebook, kMx, kNvfp4, kFp8 };
-enum class Element : uint8_t { kUnsigned, kSigned, kMinifloat, kListed };
-enum class ScaleType : uint8_t { kFloat32, kFloat16, kBFloat16, kE8M0, kE4M3, kNested };
-enum class ScaleRule : uint8_t { kFloor, kCeil, kEven, kRceil, kRound };
-enum class Role : uint8_t { kWeight, kActivation };
+enum class Role : uint8_t { kWeight = kWeightRole, kActivation = kActivationRole };
 
 #include "format/constants.h"
 
@@ -22,14 +19,16 @@ struct FloatTable {
 };
 
 struct Format {
-  Family family = Family{kFamily};
-  Element element = Element{kElement};
+  Element element = kElement;
   int bits = kBits;
   int exponent_bits = kExponentBits;
   float largest = from_bits(kLargest);
   FloatTable<kTable> table;
+  struct {
+    ScaleType type = kDeclaredScaleType;
+  } scales;
 
-  bool has_offset() const { return kHasOffset; }
+  static bool has_offset() { return kHasOffset; }
 };
 
 struct Codebook {

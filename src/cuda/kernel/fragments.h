@@ -71,14 +71,14 @@ INLINE void prefetch_step(Weight weight, Row row, int step, int octet) {
     if (first + 4 > kStepBlocks * kBits && first + octet >= kStepBlocks * kBits) break;
     prefetch(weight.bytes + row.codes_at + uint32_t(block * kBits + first + octet) * kLineBytes);
   }
-  if constexpr (!kScaleIsNested) {
-    const int64_t at = kHasOffset && octet % 2 == 1 ? shape.offsets_at : shape.scales_at;
-    prefetch(find_four_stored(weight, row, at, block * kBlock + octet * 16));
-  }
+  const uint32_t group = group_at(weight, block * kBlock + octet * 16);
+  prefetch(kOffsetBits > 0 && octet % 2 == 1
+               ? find_four_numbers(weight, shape.offsets, kOffsetBits, row, group)
+               : find_four_numbers(weight, shape.scales, kScaleBits, row, group));
 }
 
 template <bool Whole>
-INLINE Sums add_turns(Thread self, const Arguments& product, Weight weight, const Four& four,
+INLINE Sums add_turns(Thread self, const Arguments& product, Weight weight, const FourRows& four,
                       const uint8_t* x, Band band) {
   constexpr int kSpansInBlock = kSpan < kBlock ? 2 : 1;
   constexpr uint32_t kOnes = kDType == kFloat16 ? 0x3C003C00U : 0x3F803F80U;
@@ -164,7 +164,7 @@ INLINE void run(Thread self, Shared& shared, const Arguments& product, const uin
   Sums sums{};
   if (band.matrix >= 0) {
     const Weight weight = open_weight(self, product.weight, packed, shared.table, kGain);
-    const Four four = find_four(product.weight, band.matrix, first + own);
+    const FourRows four = find_four(product.weight, band.matrix, first + own);
     sums = are_whole(product.weight, band.matrix, first + kOutputs)
                ? add_turns<true>(self, product, weight, four, x, band)
                : add_turns<false>(self, product, weight, four, x, band);

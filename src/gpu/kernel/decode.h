@@ -2,7 +2,7 @@
 // product. A block takes sixteen rows by `kStrip` columns, and so reads whole lines.
 #pragma once
 
-#include "gpu/kernel/weights.h"
+#include "gpu/kernel/values.h"
 
 typedef DecodeArguments Arguments;
 

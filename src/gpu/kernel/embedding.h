@@ -1,7 +1,7 @@
 // Decodes some rows of a table, a block to each. An id outside the table gives NaN.
 #pragma once
 
-#include "gpu/kernel/weights.h"
+#include "gpu/kernel/values.h"
 
 typedef EmbeddingArguments Arguments;
 

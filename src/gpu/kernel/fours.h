@@ -5,15 +5,15 @@
 // itself. These kernels count columns in 32 bits, and are given no rows too long for that.
 #pragma once
 
-#include "gpu/kernel/weights.h"
+#include "gpu/kernel/scales.h"
 
-struct Four {
+struct FourRows {
   Row rows[4];
 };
 
 /// The matrix's last row stands in for any that are beyond it.
-INLINE Four find_four(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t first) {
-  Four four;
+INLINE FourRows find_four(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t first) {
+  FourRows four;
   UNROLLED for (int i = 0; i < 4; ++i) {
     four.rows[i] = find_row(shape, matrix, least(first + i, shape.rows - 1));
   }
@@ -23,7 +23,7 @@ INLINE Four find_four(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t 
 /// Whether the panels of a matrix are whole up to row `end`.
 INLINE bool are_whole(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t end) {
   return end <= shape.rows && (matrix * shape.rows & 3) == 0 && shape.group.shift >= 0 &&
-         (kScaleIsNested || shape.interleaved_scales != 0);
+         shape.rows_start_groups != 0;
 }
 
 struct FourCodes {
@@ -31,7 +31,7 @@ struct FourCodes {
 };
 
 template <bool Whole>
-INLINE FourCodes get_four_codes(Weight weight, THREAD const Four& four, int block, int octet) {
+INLINE FourCodes get_four_codes(Weight weight, THREAD const FourRows& four, int block, int octet) {
   FourCodes codes = {};
   if (!Whole) {
     UNROLLED for (int i = 0; i < 4; ++i) {
@@ -54,24 +54,39 @@ INLINE FourCodes get_four_codes(Weight weight, THREAD const Four& four, int bloc
   return codes;
 }
 
-/// In a whole panel whose scales are interleaved: those of four rows at `column`, in the array at
-/// `at`.
-INLINE const DEVICE uint8_t* find_four_stored(Weight weight, Row first, int64_t at, int column) {
+/// In a whole panel, the group that holds `column`.
+INLINE uint32_t group_at(Weight weight, int column) {
   const int last = int(weight.shape->columns) - 1;
-  const uint32_t group =
-      uint32_t(column < last ? column : last) >> int(least(weight.shape->group.shift, 31));
-  return weight.bytes + at + first.base * kScaleBytes + group * (kLanes * kScaleBytes);
+  return uint32_t(column < last ? column : last) >> int(least(weight.shape->group.shift, 31));
 }
 
-INLINE Words get_four_stored(const DEVICE uint8_t* scales) {
-  if (kScaleBytes == 4) return get_words(scales);
-  const uint64_t all =
-      kScaleBytes == 2 ? get<uint64_t>(scales, 0) : uint64_t(get<uint32_t>(scales, 0));
-  const int bits = kScaleBytes == 2 ? 16 : 8;
-  Words stored;
-  UNROLLED for (int i = 0; i < 4; ++i) stored.at[i] =
-      uint32_t(all >> bits * i) & ((1U << bits) - 1);
-  return stored;
+/// In a whole panel, where number `index` of four rows starts.
+INLINE const DEVICE uint8_t* find_four_numbers(Weight weight, ARGUMENTS FieldArguments& field,
+                                               int bits, Row first, uint32_t index) {
+  const int bytes = bits < 8 ? 4 : bits / 8;
+  const uint32_t line = bits < 8 ? index * bits / 32 : index;
+  return find_field(weight, field, first) + first.lane * bytes + line * (kLanes * bytes);
+}
+
+INLINE Words get_four_numbers(Weight weight, ARGUMENTS FieldArguments& field, int bits, Row first,
+                              uint32_t index) {
+  const DEVICE uint8_t* from = find_four_numbers(weight, field, bits, first, index);
+  Words numbers = {};
+  if (bits == 32) return get_words(from);
+  if (bits >= 8) {
+    const uint64_t all = bits == 16 ? get<uint64_t>(from, 0) : uint64_t(get<uint32_t>(from, 0));
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      numbers.at[i] = uint32_t(all >> bits * i) & (bits == 16 ? 0xFFFFU : 0xFFU);
+    }
+  } else if (bits > 0) {
+    const int shift = int(index * bits & 31);
+    const Words words = get_words(from);
+    if (runs_on(bits, shift)) numbers = get_words(from + kLineBytes);
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      numbers.at[i] = cut_number(words.at[i], numbers.at[i], bits, shift);
+    }
+  }
+  return numbers;
 }
 
 struct FourScalings {
@@ -79,23 +94,28 @@ struct FourScalings {
 };
 
 template <bool Whole>
-INLINE FourScalings get_four_scalings(Weight weight, THREAD const Four& four, int column) {
+INLINE FourScalings get_four_scalings(Weight weight, THREAD const FourRows& four, int column) {
   FourScalings scalings = {};
-  if (!Whole || kScaleIsNested) {
+  if (!Whole) {
     UNROLLED for (int i = 0; i < 4; ++i) {
       scalings.rows[i] = get_scaling(weight, four.rows[i], column);
     }
     return scalings;
   }
-  const Words scales =
-      get_four_stored(find_four_stored(weight, four.rows[0], weight.shape->scales_at, column));
-  UNROLLED for (int i = 0; i < 4; ++i) scalings.rows[i].scale =
-      decode_scale(weight, scales.at[i], 0);
-  if (kHasOffset) {
-    const Words offsets =
-        get_four_stored(find_four_stored(weight, four.rows[0], weight.shape->offsets_at, column));
-    UNROLLED for (int i = 0; i < 4; ++i) scalings.rows[i].offset =
-        decode_scale(weight, offsets.at[i], 0);
+  ARGUMENTS WeightArguments& shape = *weight.shape;
+  const Row first = four.rows[0];
+  const uint32_t group = group_at(weight, column);
+  const int super_bits = kIsNested ? 0 : kSuperBits;
+  const uint32_t super = super_bits > 0 ? group >> int(least(shape.super_group.shift, 31)) : 0;
+  const Words scales = get_four_numbers(weight, shape.scales, kScaleBits, first, group);
+  const Words offsets = get_four_numbers(weight, shape.offsets, kOffsetBits, first, group);
+  const Words supers = get_four_numbers(weight, shape.super_scales, super_bits, first, super);
+  const Words super_offsets = get_four_numbers(
+      weight, shape.super_offsets, kOffset == Offset::kCoded ? super_bits : 0, first, super);
+  UNROLLED for (int i = 0; i < 4; ++i) {
+    const uint32_t own = kIsNested ? get_nested_super(weight, four.rows[i], group) : supers.at[i];
+    scalings.rows[i] =
+        decode_scaling(weight, {scales.at[i], offsets.at[i], own, super_offsets.at[i]});
   }
   return scalings;
 }

@@ -24,7 +24,7 @@ struct Sums {
 
 /// `Whole` also means that the activations are in aligned octets.
 template <bool Whole>
-INLINE Sums add_slice(ARGUMENTS Arguments& product, Weight weight, THREAD const Four& four,
+INLINE Sums add_slice(ARGUMENTS Arguments& product, Weight weight, THREAD const FourRows& four,
                       const DEVICE uint8_t* x, Band band, int slice) {
   const int depth = int(product.depth);
   Sums sums = {};
@@ -76,7 +76,7 @@ INLINE void run(Thread self, SHARED Shared& shared, ARGUMENTS Arguments& product
   Sums sums = {};
   if (band.matrix >= 0) {
     const Weight weight = open_weight(self, product.weight, packed, shared.table, 1.0F);
-    const Four four = find_four(product.weight, band.matrix, first + lane);
+    const FourRows four = find_four(product.weight, band.matrix, first + lane);
     const bool vectors = product.left.array.aligned != 0 && (product.depth & (kOctet - 1)) == 0;
     sums = vectors && are_whole(product.weight, band.matrix, first + kLanes)
                ? add_slice<true>(product, weight, four, x, band, slice)

@@ -1,48 +1,48 @@
 // The general product: either factor in either direction, the right one plain or packed.
 //
-// A block makes a square of results. Step by step it brings a slab of each factor into its own
+// A block makes a square of results. Step by step it brings a sheet of each factor into its own
 // memory, as `kDType`, with a line's inputs side by side. Then the back end's `Square`
-// multiplies the slabs.
+// multiplies the sheets.
 #pragma once
 
 #include "gpu/kernel/results.h"
-#include "gpu/kernel/weights.h"
+#include "gpu/kernel/values.h"
 
 typedef ProductArguments Arguments;
 
 PACKMUL_CONSTANT int kPerWord = kDType == kFloat32 ? 1 : kDType == kInt8 ? 4 : 2;
-PACKMUL_CONSTANT int kSlabInputs = kSlabWords * kPerWord;
+PACKMUL_CONSTANT int kSheetInputs = kSheetWords * kPerWord;
 
 struct Shared {
-  alignas(16) float slabs[2 * kTile * kSlabStride];  // at the end, the sums
+  alignas(16) float sheets[2 * kTile * kSheetStride];  // at the end, the sums
   Table table;
 };
 
-/// An octet of a slab. It runs along a line, or else across eight lines at one input.
-struct Place {
+/// An octet of a sheet. It runs along a line, or else across eight lines at one input.
+struct SheetOctet {
   int line;
   int input;
 };
 
 /// Neighbouring threads should read neighbouring memory, and write to different banks.
-INLINE Place place_of(int item, bool across, bool packed) {
-  const int octets = kSlabInputs / kOctet;
-  if (across) return {(item / (2 * kSlabInputs) * 2 + item % 2) * kOctet, item / 2 % kSlabInputs};
+INLINE SheetOctet octet_of(int item, bool across, bool packed) {
+  const int octets = kSheetInputs / kOctet;
+  if (across) return {(item / (2 * kSheetInputs) * 2 + item % 2) * kOctet, item / 2 % kSheetInputs};
   if (packed) return {item % kTile, item / kTile * kOctet};
   return {item / octets, item % octets * kOctet};
 }
 
-INLINE void stage(SHARED float* slab, Place place, bool across, Floats values) {
-  const int first = place.line * kSlabStride * kPerWord + place.input;
+INLINE void stage(SHARED float* sheet, SheetOctet place, bool across, Floats values) {
+  const int first = place.line * kSheetStride * kPerWord + place.input;
   if (across || kDType == kFloat32) {
     UNROLLED for (int i = 0; i < kOctet; ++i) {
-      const int index = first + i * (across ? kSlabStride * kPerWord : 1);
+      const int index = first + i * (across ? kSheetStride * kPerWord : 1);
       if (kDType == kFloat32) {
-        slab[index] = values.at[i];
+        sheet[index] = values.at[i];
       } else if (kDType == kInt8) {
-        reinterpret_cast<SHARED int8_t*>(slab)[index] = int8_t(values.at[i]);
+        reinterpret_cast<SHARED int8_t*>(sheet)[index] = int8_t(values.at[i]);
       } else {
-        reinterpret_cast<SHARED uint16_t*>(slab)[index] =
+        reinterpret_cast<SHARED uint16_t*>(sheet)[index] =
             uint16_t(narrow_pair(kDType, values.at[i], 0.0F));
       }
     }
@@ -57,11 +57,11 @@ INLINE void stage(SHARED float* slab, Place place, bool across, Floats values) {
     } else {
       word = narrow_pair(kDType, values.at[i], values.at[(i + 1) % kOctet]);
     }
-    slab[(first + i) / kPerWord] = float_of(word);
+    sheet[(first + i) / kPerWord] = float_of(word);
   }
 }
 
-/// The lines and inputs of a factor from a slab's first on. Beyond the counts a slab holds zeros.
+/// The lines and inputs of a factor from a sheet's first on. Beyond the counts a sheet holds zeros.
 struct Window {
   int64_t matrix;
   int64_t line;
@@ -70,13 +70,13 @@ struct Window {
   int64_t inputs;
 };
 
-INLINE void stage_plain(Thread self, SHARED float* slab, ARGUMENTS OperandArguments& operand,
+INLINE void stage_plain(Thread self, SHARED float* sheet, ARGUMENTS OperandArguments& operand,
                         const DEVICE uint8_t* array, Window window) {
   const bool across = operand.input_stride != 1;
   const int64_t corner = window.matrix * operand.matrix_stride + window.line * operand.line_stride +
                          window.input * operand.input_stride;
-  for (int item = self.index; item < kTile * kSlabInputs / kOctet; item += kThreads) {
-    const Place place = place_of(item, across, false);
+  for (int item = self.index; item < kTile * kSheetInputs / kOctet; item += kThreads) {
+    const SheetOctet place = octet_of(item, across, false);
     const int64_t lines = window.lines - place.line;
     const int64_t inputs = window.inputs - place.input;
     const Stretch stretch = {
@@ -85,15 +85,15 @@ INLINE void stage_plain(Thread self, SHARED float* slab, ARGUMENTS OperandArgume
         : across                  ? lines
                                   : inputs,
         across ? operand.line_stride : 1};
-    stage(slab, place, across,
+    stage(sheet, place, across,
           get_floats(array, int(operand.array.dtype), operand.array.aligned != 0, stretch));
   }
 }
 
-INLINE void stage_packed(Thread self, SHARED float* slab, Weight weight, bool across,
+INLINE void stage_packed(Thread self, SHARED float* sheet, Weight weight, bool across,
                          Window window) {
-  for (int item = self.index; item < kTile * kSlabInputs / kOctet; item += kThreads) {
-    const Place place = place_of(item, across, true);
+  for (int item = self.index; item < kTile * kSheetInputs / kOctet; item += kThreads) {
+    const SheetOctet place = octet_of(item, across, true);
     const int64_t line = window.line + place.line;
     const int64_t input = window.input + place.input;
     Floats values = {};
@@ -101,7 +101,7 @@ INLINE void stage_packed(Thread self, SHARED float* slab, Weight weight, bool ac
       const Row row = find_row(*weight.shape, window.matrix, across ? input : line);
       values = get_values(weight, row, across ? line : input);
     }
-    stage(slab, place, across, values);
+    stage(sheet, place, across, values);
   }
 }
 
@@ -131,27 +131,27 @@ INLINE void run(Thread self, SHARED Shared& shared, ARGUMENTS Arguments& product
   if (band.matrix >= 0) {
     Weight weight = {};
     if (kPacked) weight = open_weight(self, product.weight, right, shared.table, 1.0F);
-    SHARED float* second = shared.slabs + kTile * kSlabStride;
-    for (; rows.inputs > 0; rows.input += kSlabInputs, rows.inputs -= kSlabInputs) {
+    SHARED float* second = shared.sheets + kTile * kSheetStride;
+    for (; rows.inputs > 0; rows.input += kSheetInputs, rows.inputs -= kSheetInputs) {
       const Window columns = {band.matrix, column, outputs - column, rows.input, rows.inputs};
-      stage_plain(self, shared.slabs, product.left, left, rows);
+      stage_plain(self, shared.sheets, product.left, left, rows);
       if (kPacked) {
         stage_packed(self, second, weight, product.across != 0, columns);
       } else {
         stage_plain(self, second, product.right, right, columns);
       }
       wait_for_block();
-      add_slabs(self, square, shared.slabs, second);
+      add_sheets(self, square, shared.sheets, second);
       wait_for_block();
     }
   }
-  put_square(self, square, shared.slabs);
+  put_square(self, square, shared.sheets);
   wait_for_block();
 
   const int output = self.index % kTile;
   if (column + output >= outputs) return;
   for (int row = self.index / kTile; row < rows.lines; row += kThreads / kTile) {
-    float sum = shared.slabs[row * kSumsStride + output];
+    float sum = shared.sheets[row * kSumsStride + output];
     if (product.right.scaled != 0 && band.matrix >= 0) {
       sum *= get<float>(right_scales, band.matrix * outputs + column + output);
     }

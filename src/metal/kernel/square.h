@@ -1,7 +1,7 @@
-// Multiplies two slabs of float32 with SIMD-group matrices.
+// Multiplies two sheets of float32 with SIMD-group matrices.
 #pragma once
 
-#include "gpu/kernel/slabs.h"
+#include "gpu/kernel/sheets.h"
 
 PACKMUL_CONSTANT int kSide = 8;
 PACKMUL_CONSTANT int kMatrices = kQuarter / kSide;
@@ -18,17 +18,17 @@ INLINE Square empty_square() {
   return square;
 }
 
-INLINE void add_slabs(Thread self, THREAD Square& square, const SHARED float* left,
-                      const SHARED float* right) {
-  left += self.warp / 2 * kQuarter * kSlabStride;
-  right += self.warp % 2 * kQuarter * kSlabStride;
-  for (int input = 0; input < kSlabWords; input += kSide) {
+INLINE void add_sheets(Thread self, THREAD Square& square, const SHARED float* left,
+                       const SHARED float* right) {
+  left += self.warp / 2 * kQuarter * kSheetStride;
+  right += self.warp % 2 * kQuarter * kSheetStride;
+  for (int input = 0; input < kSheetWords; input += kSide) {
     metal::simdgroup_float8x8 rows[kMatrices];
     metal::simdgroup_float8x8 columns[kMatrices];
     UNROLLED for (int i = 0; i < kMatrices; ++i) {
-      const int corner = i * kSide * kSlabStride + input;
-      metal::simdgroup_load(rows[i], left + corner, kSlabStride, ulong2(0, 0), false);
-      metal::simdgroup_load(columns[i], right + corner, kSlabStride, ulong2(0, 0), true);
+      const int corner = i * kSide * kSheetStride + input;
+      metal::simdgroup_load(rows[i], left + corner, kSheetStride, ulong2(0, 0), false);
+      metal::simdgroup_load(columns[i], right + corner, kSheetStride, ulong2(0, 0), true);
     }
     UNROLLED for (int i = 0; i < kMatrices * kMatrices; ++i) {
       metal::simdgroup_multiply_accumulate(square.at[i], rows[i / kMatrices],

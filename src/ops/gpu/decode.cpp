@@ -7,7 +7,7 @@ namespace {
 
 // Metal may fuse a product with a sum, which moves a last place.
 float decoding_tolerance(const Queue& queue, DType dtype) {
-  return queue.backend() == Backend::kCuda ? 0 : product_tolerance({dtype}) / 2;
+  return queue.backend().rounds_like_cpu ? 0 : product_tolerance({dtype}) / 2;
 }
 
 }  // namespace
@@ -19,7 +19,7 @@ void dequantize(Queue& queue, Resident weight, const MutableArrayView& out) {
   Job job(queue);
   add_dequantize(job, weight, out);
   run_once_tried(
-      use_of("dequantize", out.dtype, arrangement_of(*weight.geometry)), job, [&](Trial& trial) {
+      code_path("dequantize", out.dtype, arrangement_of(*weight.geometry)), job, [&](Trial& trial) {
         const auto small = trial.weight(*weight.geometry);
         const auto result =
             trial.output(out.dtype, small.host.shape(), decoding_tolerance(queue, out.dtype));
@@ -35,7 +35,7 @@ void embedding(Queue& queue, const ArrayView& ids, Resident table, const Mutable
   if (queue.fault_word() == nullptr) read_ids(download(queue, ids).view(), table.spec());
   Job job(queue);
   add_embedding(job, ids, table, out);
-  run_once_tried(use_of("embedding", ids.dtype, out.dtype, arrangement_of(*table.geometry)), job,
+  run_once_tried(code_path("embedding", ids.dtype, out.dtype, arrangement_of(*table.geometry)), job,
                  [&](Trial& trial) {
                    const auto small = trial.weight(*table.geometry);
                    const auto some = trial.integers(ids.dtype, {kTrialRows - 1, 0, 21});

@@ -1,4 +1,5 @@
-#include "gpu/encoding.h"
+#include "cuda/encoding.h"
+#include "encode/encode.h"
 #include "ops/checks.h"
 #include "ops/gpu/operations.h"
 #include "ops/gpu/trial.h"
@@ -17,10 +18,23 @@ void check_sizes(Queue& queue, std::string_view op, const ArrayView& group_sizes
     read_group_sizes(op, download(queue, group_sizes).view(), rows);
 }
 
+Operand round_on_host(Queue& queue, const Encoding& encoding, const ArrayView& x) {
+  const Parts parts = encode(encoding, download(queue, x).view());
+  const Array elements(DType::kFloat32, x.shape);
+  const uint8_t* codes = parts.codes.data<uint8_t>();
+  std::transform(codes, codes + elements.size(), elements.data<float>(),
+                 [&](uint8_t code) { return parts.table[code]; });
+  return {upload(queue, elements.view()), upload(queue, parts.scales.view()).data};
+}
+
 Operand operand(Job& job, std::string_view option, const ArrayView& array,
                 const std::string& format, int axis) {
-  return format.empty() ? Operand{array}
-                        : add_rounding(job, operand_encoding(option, array, format, axis), array);
+  if (format.empty()) return {array};
+  const Encoding encoding = operand_encoding(option, array, format, axis);
+  if (element_count(array.shape) == 0) return {array};
+  return cuda::can_encode(job.queue().backend(), encoding)
+             ? cuda::add_rounding(job, encoding, array)
+             : round_on_host(job.queue(), encoding, array);
 }
 
 // A trial passes the route of the job that it stands for.
@@ -71,8 +85,8 @@ void gmm(Queue& queue, const ArrayView& lhs, const ArrayView& rhs, const ArrayVi
   check_sizes(queue, "gmm", group_sizes, sizes.rows);
   Job job(queue);
   const Route route = add_plain_gmm(job, lhs, rhs, group_sizes, out, options, nullptr);
-  const Use use = use_of("gmm", lhs.dtype, rhs.dtype, out.dtype, options.transpose_rhs);
-  run_once_tried(use, job, [&](Trial& trial) {
+  const CodePath path = code_path("gmm", lhs.dtype, rhs.dtype, out.dtype, options.transpose_rhs);
+  run_once_tried(path, job, [&](Trial& trial) {
     const auto matrices = trial.floats(rhs.dtype, {3, 136, 72});
     GmmTrial small(trial, matrices.host.shape(), lhs, group_sizes.dtype, out.dtype, DType::kFloat32,
                    options);
@@ -107,7 +121,7 @@ void gmm(Queue& queue, const ArrayView& lhs, Resident rhs, const ArrayView& grou
   // The host does not know the sizes. It allows for groups of twice the average, unless there are
   // so few rows that most groups have one or none.
   const int64_t groups = std::max<int64_t>(group_sizes.shape[0], 1);
-  const Route route = choose_route({.backend = queue.backend(),
+  const Route route = choose_route({.backend = &queue.backend(),
                                     .geometry = rhs.geometry,
                                     .along = sums_along_groups(spec, summed_axis(options)),
                                     .dtype = lhs.dtype,
@@ -120,9 +134,9 @@ void gmm(Queue& queue, const ArrayView& lhs, Resident rhs, const ArrayView& grou
   add_gmm(job,
           {operand(job, "lhs_format", lhs, options.lhs_format, 1), rhs, group_sizes, out, options},
           route);
-  const Use use = use_of("gmm", lhs.dtype, out.dtype, options.transpose_rhs,
-                         arrangement_of(*rhs.geometry), !options.lhs_format.empty());
-  run_once_tried(use, job, [&](Trial& trial) {
+  const CodePath path = code_path("gmm", lhs.dtype, out.dtype, options.transpose_rhs,
+                                  arrangement_of(*rhs.geometry), !options.lhs_format.empty());
+  run_once_tried(path, job, [&](Trial& trial) {
     const auto matrices = trial.weight(*rhs.geometry);
     const GmmTrial small(trial, matrices.host.shape(), lhs, group_sizes.dtype, out.dtype,
                          route.dtype, options);
@@ -141,8 +155,8 @@ void tgmm(Queue& queue, const ArrayView& lhs, const ArrayView& rhs, const ArrayV
   check_sizes(queue, "tgmm", group_sizes, sizes.depth);
   Job job(queue);
   add_tgmm(job, lhs, rhs, group_sizes, out, options);
-  const Use use = use_of("tgmm", lhs.dtype, rhs.dtype, out.dtype, options.transpose_lhs);
-  run_once_tried(use, job, [&](Trial& trial) {
+  const CodePath path = code_path("tgmm", lhs.dtype, rhs.dtype, out.dtype, options.transpose_lhs);
+  run_once_tried(path, job, [&](Trial& trial) {
     constexpr int64_t kLines = kTile + 8;
     const bool turned = options.transpose_lhs;
     const auto left = trial.floats(

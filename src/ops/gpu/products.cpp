@@ -10,14 +10,14 @@ namespace {
 Route route_for(Queue& queue, const Geometry& geometry, Product product, int64_t rows, DType dtype,
                 bool aligned) {
   const Spec& spec = geometry.spec;
-  Problem problem{.backend = queue.backend(),
+  Problem problem{.backend = &queue.backend(),
                   .geometry = &geometry,
                   .along = sums_along_groups(spec, summed_axis(product, spec)),
                   .dtype = dtype,
                   .aligned = aligned,
                   .rows = rows,
                   .grouped = spec.shape.size() == 3,
-                  .has_dense_product = queue.backend() == Backend::kCuda};
+                  .has_dense_product = queue.backend().may_have_dense_product};
   const Route route = choose_route(problem, forced_route());
   // The vendor's library is large, so it is looked for only when it is wanted.
   if (route.kind != Kind::kDense || queue.has_dense_product()) return route;
@@ -46,9 +46,9 @@ void multiply(Queue& queue, Product product, const ArrayView& x, Resident weight
                {out.data, out.dtype, {sizes.rows, sizes.outputs}}},
               route);
 
-  const Use use =
-      use_of(op, x.dtype, out.dtype, bias.has_value(), arrangement_of(*weight.geometry));
-  run_once_tried(use, job, [&](Trial& trial) {
+  const CodePath path =
+      code_path(op, x.dtype, out.dtype, bias.has_value(), arrangement_of(*weight.geometry));
+  run_once_tried(path, job, [&](Trial& trial) {
     const auto small = trial.weight(*weight.geometry);
     const int64_t rows = route.rows > 0 ? route.rows + 1 : kTile - 5;
     const int64_t outputs = small.host.shape()[1 - summed];
@@ -81,8 +81,8 @@ Plan plan(Queue& queue, const Geometry& geometry, int64_t rows, DType dtype, Pre
   } else if (route.note.empty() && precision == Precision::kFast) {
     route.note = "GPU kernels keep activations in float";
   }
-  return {std::string(backend_name(queue.backend())), std::string(kind_name(route.kind)),
-          Precision::kExact, std::string(route.note)};
+  return {std::string(queue.backend().name), std::string(kind_name(route.kind)), Precision::kExact,
+          std::string(route.note)};
 }
 
 }  // namespace packmul::detail::gpu

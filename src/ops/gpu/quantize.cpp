@@ -1,5 +1,4 @@
-#include "encode/brevitas.h"
-#include "gpu/encoding.h"
+#include "cuda/encoding.h"
 #include "ops/checks.h"
 #include "ops/gpu/operations.h"
 #include "ops/gpu/trial.h"
@@ -7,6 +6,9 @@
 
 namespace packmul::detail::gpu {
 namespace {
+
+using cuda::can_encode;
+using cuda::DeviceEncoding;
 
 using MakeEncoding = Encoding(const ArrayView& x, std::string_view format,
                               const QuantizeOptions& options);
@@ -19,9 +21,13 @@ Encoding real_encoding(const ArrayView& w, std::string_view format,
 // Given a tensor scale, making an encoding reads no data.
 DeviceEncoding device_encoding(MakeEncoding* make, const ArrayView& x, std::string_view format,
                                QuantizeOptions options) {
-  const bool needs_peak = find_format(format).family == Family::kNvfp4 && !options.tensor_scale;
+  const bool needs_peak = find_format(format).has_tensor_scale() && !options.tensor_scale;
   if (needs_peak) options.tensor_scale = 1;
   return {make(x, format, options), needs_peak};
+}
+
+Spec quantized_spec(const Encoding& encoding, bool double_quant) {
+  return double_quant ? with_nested_scales(encoding.spec) : encoding.spec;
 }
 
 // Rows of 100 end in a short group.
@@ -71,19 +77,20 @@ void quantize(Queue& queue, const ArrayView& w, std::string_view format,
   }
 
   Job job(queue);
-  const void* fault = add_quantize(job, how, w, geometry, bytes);
-  run_once_tried(
-      use_of("quantize", w.dtype, how.encoding.scale_rule, how.encoding.grid_rounding,
-             options.double_quant),
-      job, [&](Trial& trial) {
-        const auto small = trial_input(trial, w.dtype);
-        const QuantizeOptions settings = trial_options(options);
-        const QuantizedTensor expected = packmul::quantize(small.host.view(), format, settings);
-        const auto result = trial.output(DType::kUInt8, {expected.nbytes()}, 0);
-        copy_bytes(result.expected.data, expected.packed().at(0), expected.nbytes());
-        add_quantize(trial.job, device_encoding(real_encoding, small.device, format, settings),
-                     small.device, expected.packed().geometry(), result.actual.data);
-      });
+  const void* fault = cuda::add_quantize(job, how, w, geometry, bytes);
+  run_once_tried(code_path("quantize", w.dtype, how.encoding.scale_rule, how.encoding.grid_rounding,
+                           options.double_quant),
+                 job, [&](Trial& trial) {
+                   const auto small = trial_input(trial, w.dtype);
+                   const QuantizeOptions settings = trial_options(options);
+                   const QuantizedTensor expected =
+                       packmul::quantize(small.host.view(), format, settings);
+                   const auto result = trial.output(DType::kUInt8, {expected.nbytes()}, 0);
+                   copy_bytes(result.expected.data, expected.packed().at(0), expected.nbytes());
+                   cuda::add_quantize(
+                       trial.job, device_encoding(real_encoding, small.device, format, settings),
+                       small.device, expected.packed().geometry(), result.actual.data);
+                 });
   int32_t refused = 0;
   queue.read(&refused, fault, sizeof refused);
   // The CPU finds the first bad value, and says what is wrong with it.
@@ -102,15 +109,17 @@ void fake_quantize(Queue& queue, const ArrayView& x, std::string_view format,
     return;
   }
   Job job(queue);
-  add_fake_quantize(job, how, x, out.data);
-  run_once_tried(use_of("fake_quantize", x.dtype, how.encoding.scale_rule), job, [&](Trial& trial) {
-    const auto small = trial_input(trial, x.dtype);
-    const QuantizeOptions settings = trial_options(options);
-    const auto result = trial.output(x.dtype, small.host.shape(), 0);
-    packmul::fake_quantize(small.host.view(), format, result.expected, settings);
-    add_fake_quantize(trial.job, device_encoding(fake_encoding, small.device, format, settings),
-                      small.device, result.actual.data);
-  });
+  cuda::add_fake_quantize(job, how, x, out.data);
+  run_once_tried(
+      code_path("fake_quantize", x.dtype, how.encoding.scale_rule), job, [&](Trial& trial) {
+        const auto small = trial_input(trial, x.dtype);
+        const QuantizeOptions settings = trial_options(options);
+        const auto result = trial.output(x.dtype, small.host.shape(), 0);
+        packmul::fake_quantize(small.host.view(), format, result.expected, settings);
+        cuda::add_fake_quantize(trial.job,
+                                device_encoding(fake_encoding, small.device, format, settings),
+                                small.device, result.actual.data);
+      });
 }
 
 void fake_quantize_backward(Queue& queue, const ArrayView& x, const ArrayView& grad,
@@ -120,7 +129,7 @@ void fake_quantize_backward(Queue& queue, const ArrayView& x, const ArrayView& g
   check_like(x, "grad", grad.dtype, grad.shape);
   check_like(x, "out", out.dtype, out.shape);
   check_addresses("fake_quantize", {x, grad, readable(out)});
-  if (encoding.encoder != encode_brevitas) {
+  if (encoding.method->backward == nullptr) {
     fail("fake_quantize",
          "only method 'brevitas' has a gradient of its own; pass grad on as it is");
   }
@@ -132,17 +141,17 @@ void fake_quantize_backward(Queue& queue, const ArrayView& x, const ArrayView& g
     return;
   }
   Job job(queue);
-  add_brevitas_gradient(job, encoding, x, grad.data, role, out.data);
+  cuda::add_brevitas_gradient(job, encoding, x, grad.data, role, out.data);
   run_once_tried(
-      use_of("fake_quantize", x.dtype, encoding.scale_rule, role), job, [&](Trial& trial) {
+      code_path("fake_quantize", x.dtype, encoding.scale_rule, role), job, [&](Trial& trial) {
         const auto small = trial_input(trial, x.dtype);
         const auto incoming = trial_input(trial, x.dtype);
         const QuantizeOptions settings = trial_options(options);
         const auto result = trial.output(x.dtype, small.host.shape(), 0);
         packmul::fake_quantize_backward(small.host.view(), incoming.host.view(), format,
                                         result.expected, settings, role);
-        add_brevitas_gradient(trial.job, fake_encoding(small.device, format, settings),
-                              small.device, incoming.device.data, role, result.actual.data);
+        cuda::add_brevitas_gradient(trial.job, fake_encoding(small.device, format, settings),
+                                    small.device, incoming.device.data, role, result.actual.data);
       });
 }
 

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "base/check.h"
-#include "packmul/quantize.h"
+#include "format/random.h"
 #include "tensor/packed.h"
 
 namespace packmul::detail::gpu {
@@ -63,13 +63,11 @@ Trial::Weight Trial::weight(const Geometry& like) {
 
   // Groups of three spans don't divide the row, and so straddle rows if there is no axis.
   const int span = like.group_alignment();
-  const QuantizeOptions options{
-      .group_size = (span >= 16 ? span : 20) * (like.rows_start_groups ? 1 : 3),
-      .axis = spec.axis ? std::optional(axis) : std::nullopt,
-      .double_quant = spec.nested_group_size > 0};
-  const DType dtype = spec.format->has_offset() ? spec.scale_dtype : DType::kFloat32;
-  const QuantizedTensor q =
-      packmul::quantize(random_floats(random_, dtype, shape).view(), spec.format->name, options);
+  Spec small = spec;
+  small.shape = shape;
+  small.group_size = (span >= 16 ? span : 20) * (like.rows_start_groups ? 1 : 3);
+  if (spec.axis) small.axis = axis;
+  const QuantizedTensor q = pack(random_parts(small, random_));
   const ArrayView bytes{q.packed().at(0), DType::kUInt8, {q.nbytes()}};
   return {q, {&q.packed().geometry(), upload(job.queue(), bytes).data}};
 }
@@ -116,22 +114,23 @@ float product_tolerance(std::initializer_list<DType> dtypes) {
   return tolerance;
 }
 
-void run_once_tried(const Use& use, const Job& job, const std::function<void(Trial&)>& prepare) {
-  const std::string_view op = use.op;
+void run_once_tried(const CodePath& path, const Job& job,
+                    const std::function<void(Trial&)>& prepare) {
+  const std::string_view op = path.op;
   Queue& queue = job.queue();
-  if (const std::vector<Variant> untried = job.untrusted(use); !untried.empty()) {
+  if (const std::vector<Variant> untried = job.untrusted(path); !untried.empty()) {
     queue.check_can_wait(op, concat("try ", names_of(untried), ", which has not run before"));
     Trial trial(queue);
     prepare(trial);
-    const std::vector<Variant> tried = trial.job.untrusted(use);
+    const std::vector<Variant> tried = trial.job.untrusted(path);
     if (const std::string wrong = trial.run(); !wrong.empty()) {
-      fail<DeviceError>(op, "the ", backend_name(queue.backend()), " kernel ", names_of(untried),
+      fail<DeviceError>(op, "the ", queue.backend().name, " kernel ", names_of(untried),
                         " failed its first check: ", wrong,
                         ". Run on the CPU instead, with .to('cpu') or device_map='cpu', and report "
                         "this with the output of `packmul selftest`");
     }
-    for (const Variant& variant : tried) queue.trusted().add(variant, use);
-    if (const std::vector<Variant> left = job.untrusted(use); !left.empty()) {
+    for (const Variant& variant : tried) queue.trusted().add(variant, path);
+    if (const std::vector<Variant> left = job.untrusted(path); !left.empty()) {
       fail<DeviceError>(op, "no check covers the kernel ", names_of(left),
                         ", so it will not be run");
     }

@@ -60,7 +60,7 @@ class Trial {
 float product_tolerance(std::initializer_list<DType> dtypes);
 
 template <class... Particulars>
-Use use_of(std::string_view op, Particulars... particulars) {
+CodePath code_path(std::string_view op, Particulars... particulars) {
   return {op, {static_cast<int>(particulars)...}};
 }
 
@@ -71,7 +71,8 @@ inline int arrangement_of(const Geometry& geometry) {
 }
 
 /// Runs `job`. If some of its kernels are new, `prepare` first sets up a trial that uses them all.
-void run_once_tried(const Use& use, const Job& job, const std::function<void(Trial&)>& prepare);
+void run_once_tried(const CodePath& path, const Job& job,
+                    const std::function<void(Trial&)>& prepare);
 
 /// Kernels read whole elements, and sixteen bytes at a time of a packed tensor.
 void check_addresses(std::string_view op, std::initializer_list<std::optional<ArrayView>> arrays);

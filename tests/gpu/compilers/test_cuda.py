@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from packmul import _core
-from packmul._torch.cuda import load_compiler
+from packmul._fronts.torch.cuda import load_compiler
 
 ROOT = Path(__file__).parents[3]
 
@@ -67,7 +67,7 @@ def test_our_declarations_match_nvidia_s_headers():
     folders = [root / "include" for root in roots]
     for header in ("cuda.h", "nvrtc.h", "cublas_api.h", "crt/host_defines.h"):
         if not any((folder / header).exists() for folder in folders):
-            pytest.skip(f"{header} is not installed")
+            lacking(f"{header} is not installed")
     includes = [f"-isystem{folder}" for folder in folders]
     command = [
         os.environ.get("CXX", "c++"),

@@ -2,7 +2,8 @@
 
 Given a .cu or .metal file, this prints the library's path. C++ can say all that those languages
 do but for three things, which are rewritten: inline PTX, the variable in a block's own memory, and
-Metal's attributes. EMULATOR_MUTATION=OLD=>NEW breaks the kernel first, to see that tests notice.
+Metal's attributes. EMULATOR_MUTATION=OLD=>NEW breaks the kernel first, to see that tests notice;
+the spaces in OLD match any.
 """
 
 import hashlib
@@ -41,7 +42,8 @@ def runtime():
 def kernel(file):
     source = file.read_text(encoding="ascii")
     if mutation := os.environ.get("EMULATOR_MUTATION"):
-        source = source.replace(*mutation.split("=>"))
+        old, new = mutation.split("=>")
+        source = re.sub(r"\s*".join(map(re.escape, old.split())), new, source)
     source = re.sub(
         r"^  (?:__shared__|threadgroup) (\S+) (\w+);",
         r"  static \1 \2; emulator::poison_shared(&\2, sizeof \2);",

@@ -43,9 +43,8 @@ def type_in_mlx(config: Config) -> str:
 
 def lost_its_towers(config: Config) -> bool:
     """Whether mlx-lm has made this a language model alone, which it does without saying so."""
-    settings = config.get("quantization")
-    is_mlx = isinstance(settings, dict) and settings.get("quant_method", "mlx") == "mlx"
-    return is_mlx and str(config.get("model_type")) in WRAPPERS and not config.get("vision_config")
+    wraps = str(config.get("model_type")) in WRAPPERS
+    return wraps and "quantization" in config and not config.get("vision_config")
 
 
 def for_mlx(config: Config, tied: bool) -> dict[str, Any]:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 
 Renamings = tuple[tuple[str, str], ...]
 
+# The formats of MLX's modes other than "affine".
+MODES = {"mxfp4": "mxfp4", "mxfp8": "mxfp8_e4m3", "nvfp4": "nvfp4"}
+
 
 @dataclass(frozen=True)
 class MlxModel:

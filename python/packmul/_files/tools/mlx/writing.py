@@ -10,22 +10,21 @@ from numpy.typing import NDArray
 
 from packmul import _core
 from packmul._files.architecture import Architecture, module_of
-from packmul._files.dialects import MLX_MODES
-from packmul._files.experts import mlx_stacks
-from packmul._files.slabs import Tensors
+from packmul._files.stores import Tensors
 from packmul._files.target import Target
 from packmul._files.tools.mlx.config import for_mlx, type_in_mlx
 from packmul._files.tools.mlx.models import (
     ALWAYS_TIED,
     MODELS,
+    MODES,
     NEVER_TIED,
     UNWRAPPING,
     WRAPPED,
     WRAPPERS,
     renamed,
 )
-from packmul._files.tools.mlx.reading import in_language_model, is_convolution
-from packmul._recipe import Choice, Role
+from packmul._files.tools.mlx.restoring import in_language_model, is_convolution
+from packmul._recipe import Choice, LayerKind
 from packmul._tensor import QuantizedTensor
 
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -38,7 +37,7 @@ def _refused(reason: str) -> ValueError:
     return ValueError(f"{reason}; use --layout packmul")
 
 
-class Mlx(Target):
+class MlxTarget(Target):
     layout = "mlx"
     framework = "mlx"
 
@@ -57,7 +56,7 @@ class Mlx(Target):
         self._tied = True
 
     def begin(self, names: Collection[str]) -> None:
-        tied = all(self.architecture.role(name, (0, 0)) is not Role.HEAD for name in names)
+        tied = all(self.architecture.role(name, (0, 0)) is not LayerKind.HEAD for name in names)
         if self._kind in (NEVER_TIED if tied else ALWAYS_TIED):
             how = "is" if tied else "is not"
             raise _refused(f"mlx-lm can't run {self._kind} if its head {how} tied to its embedding")
@@ -83,7 +82,7 @@ class Mlx(Target):
             return "mlx-lm predicts one token at a time"
         return None
 
-    def refusal(self, name: str, role: Role | None) -> str | None:
+    def refusal(self, name: str, role: LayerKind | None) -> str | None:
         if self._model.splits_latent and name.endswith(".kv_b_proj.weight"):
             return "mlx-lm splits it by head as it loads, and would round it again"
         return None
@@ -117,7 +116,7 @@ class Mlx(Target):
 
     def config(self, recorded: Mapping[str, Any], float_linears: list[str]) -> dict[str, Any]:
         def spelled(format: str, group_size: int) -> dict[str, Any]:
-            mode = next((mode for mode in MLX_MODES if MLX_MODES[mode] == format), "affine")
+            mode = next((mode for mode in MODES if MODES[mode] == format), "affine")
             return {"group_size": group_size, "bits": _core.find_format(format).bits, "mode": mode}
 
         usual = Counter(self.kinds.values()).most_common(1)[0][0]
@@ -129,7 +128,7 @@ class Mlx(Target):
         shares = {name: array}
         if self.architecture.is_experts(name.removesuffix("_bias")):
             kind = "bias" if name.endswith("_bias") else "weight"
-            stacks = mlx_stacks(name, array, self.architecture.is_gpt_oss)
+            stacks = _stacks(name, array, self.architecture.is_gpt_oss)
             shares = {f"{module}.{kind}": stack for module, stack in stacks.items()}
         elif self._splits_dense and name.endswith(_DENSE):
             names = (name.replace(_DENSE, f".mlp.{half}_proj.weight") for half in ("gate", "up"))
@@ -143,3 +142,12 @@ class Mlx(Target):
         if name.startswith(("embed_tokens.", "layers.", "norm.")):  # saved without its head
             name = f"model.{name}"
         return "language_model." * self._wraps + renamed(name, self._model.to_mlx)
+
+
+def _stacks(name: str, array: Any, gpt_oss: bool) -> dict[str, Any]:
+    """An `[experts, out, ...]` array, cut among the modules that MLX has."""
+    block, _, projection = name.removesuffix("_bias").rpartition(".experts.")
+    parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
+    step = len(parts)
+    halves = [array[:, i::step] for i in range(step)] if gpt_oss else np.split(array, step, 1)
+    return {f"{block}.switch_mlp.{part}": half for part, half in zip(parts, halves, strict=True)}

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 
 from packmul._dtypes import RAW_BFLOAT16, named
 from packmul._files.folder import INDEX, LARGEST_JSON, write_json
+from packmul._files.stores import Stored
 
 # A shard is held in memory until it is written.
 SHARD_BYTES = 512 << 20
@@ -26,19 +27,7 @@ _MOST_AXES = 32
 _TYPES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint"}
 
 
-@dataclass(frozen=True)
-class Stored:
-    path: Path
-    start: int
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-class Store:
+class SafetensorsStore:
     """The tensors of some safetensors files, by name. If `raw`, bfloat16 is `RAW_BFLOAT16`."""
 
     def __init__(self, paths: Iterable[Path], raw: bool = False) -> None:
@@ -50,7 +39,6 @@ class Store:
                 self.tensors[name] = stored
 
     def read(self, name: str, part: slice | None = None) -> NDArray[Any]:
-        """A tensor, or a slice of its first axis. A large one is a read-only view of the file."""
         stored = self.tensors[name]
         if part is not None:
             begin, end, _ = part.indices(stored.shape[0])

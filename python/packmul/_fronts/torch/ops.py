@@ -5,23 +5,15 @@ A weight is two arguments: its storage, and the text of its spec.
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from packmul import _core
-from packmul._arrays import as_numpy
-from packmul._tensor import parse_spec
-from packmul._torch.arrays import from_numpy
-from packmul._torch.devices import place_of
-from packmul._torch.library import define, needs_dispatch, under_autocast
-
-
-def as_tensor(array: Any) -> Any:
-    """An argument that may have come as another kind of array than `x` did."""
-    if array is None or isinstance(array, Tensor):
-        return array
-    return from_numpy(np.require(as_numpy(array, "an argument"), requirements=["C", "W"]))
+from packmul._dtypes import to_core
+from packmul._fronts.torch.arrays import from_numpy, to_numpy
+from packmul._fronts.torch.devices import runner_for
+from packmul._fronts.torch.library import define, needs_dispatch, under_autocast
+from packmul._shapes import parse_spec
 
 
 def linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str) -> Tensor:
@@ -39,8 +31,11 @@ def embedding(ids: Tensor, storage: Tensor, spec: str, dtype: str | None) -> Ten
     return _embedding_op(ids, storage, spec, dtype)
 
 
-def quantize_on_gpu(w: Tensor, format: str, options: _core.Options) -> tuple[str, Tensor]:
-    on = place_of(w, "quantize")
+def quantize(w: Tensor, format: str, options: _core.Options) -> tuple[str, Tensor]:
+    if w.is_cpu:
+        spec, made = _core.quantize(to_core(to_numpy(w, "w"), "quantize: w"), format, options)
+        return spec, from_numpy(made)
+    on = runner_for(w, "quantize")
     values = on.floats(w.detach(), "quantize: w")
     spec, size = on.core.describe_quantized(values, format, options)
     storage = w.new_empty(size, dtype=torch.int8)
@@ -48,8 +43,14 @@ def quantize_on_gpu(w: Tensor, format: str, options: _core.Options) -> tuple[str
     return spec, storage
 
 
-def plan_on_gpu(storage: Tensor, spec: str, *question: object) -> Any:
-    return place_of(storage, "plan").core.plan(parse_spec(spec), *question)
+def plan(storage: Tensor, spec: str, rows: int, dtype: str, precision: str, op: str) -> Any:
+    if storage.is_cpu:
+        return _core.plan(parse_spec(spec), to_numpy(storage, "plan: q"), rows, precision, op)
+    return runner_for(storage, "plan").core.plan(parse_spec(spec), rows, dtype, precision, op)
+
+
+def dequantize(storage: Tensor, spec: str, dtype: str | None) -> Tensor:
+    return _dequantize_op(storage, spec, dtype)
 
 
 def _dequantize_result(storage: Tensor, spec: str, dtype: str | None) -> Tensor:
@@ -59,7 +60,7 @@ def _dequantize_result(storage: Tensor, spec: str, dtype: str | None) -> Tensor:
 
 def _dequantize(storage: Tensor, spec: str, dtype: str | None) -> Tensor:
     out = _dequantize_result(storage, spec, dtype)
-    on = place_of(storage, "dequantize")
+    on = runner_for(storage, "dequantize")
     on.core.dequantize(parse_spec(spec), on.input(storage, "dequantize: q"), on.output(out))
     return out
 
@@ -71,7 +72,7 @@ def _linear_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
 
 def _linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str) -> Tensor:
     out = _linear_result(x, storage, spec)
-    on = place_of(x, "linear")
+    on = runner_for(x, "linear")
     on.core.linear(
         on.floats(x, "linear: x"),
         parse_spec(spec),
@@ -89,7 +90,7 @@ def _matmul_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
 
 def _matmul(x: Tensor, storage: Tensor, spec: str, precision: str) -> Tensor:
     out = _matmul_result(x, storage, spec)
-    on = place_of(x, "matmul")
+    on = runner_for(x, "matmul")
     weight = on.input(storage, "matmul: the weight")
     on.core.matmul(on.floats(x, "matmul: x"), parse_spec(spec), weight, precision, on.output(out))
     return out
@@ -102,7 +103,7 @@ def _embedding_result(ids: Tensor, storage: Tensor, spec: str, dtype: str | None
 
 def _embedding(ids: Tensor, storage: Tensor, spec: str, dtype: str | None) -> Tensor:
     out = _embedding_result(ids, storage, spec, dtype)
-    on = place_of(ids, "embedding")
+    on = runner_for(ids, "embedding")
     table = on.input(storage, "embedding: the table")
     on.core.embedding(on.integers(ids, "embedding: ids"), parse_spec(spec), table, on.output(out))
     return out
@@ -144,6 +145,6 @@ _embedding_op = define(
     _embedding,
     _embedding_result,
 )
-dequantize = define(
+_dequantize_op = define(
     "dequantize(Tensor storage, str spec, str? dtype) -> Tensor", _dequantize, _dequantize_result
 )

@@ -1,50 +1,33 @@
 """The operators `torch.ops.packmul.gmm` and `tgmm`, with their gradients."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from packmul._arrays import float_name
-from packmul._grouped import gmm_shape, tgmm_shape
-from packmul._tensor import parse_spec
-from packmul._torch.devices import place_of
-from packmul._torch.library import define, under_autocast
-from packmul._torch.ops import as_tensor
+from packmul._dtypes import float_name
+from packmul._fronts.torch.devices import runner_for
+from packmul._fronts.torch.library import define, under_autocast
+from packmul._options import GmmOptions, TgmmOptions
+from packmul._shapes import parse_spec
 
 
-class _Options(NamedTuple):
-    spec: str | None  # if `rhs` is packed
-    transpose_rhs: bool
-    group_offset: int
-    lhs_format: str | None = None
-    rhs_format: str | None = None
-    grad_format: str | None = None
-    precision: str = "exact"
-    out_dtype: str | None = None
-
-    def rhs_shape(self, rhs: Tensor) -> Any:
-        return parse_spec(self.spec).shape if self.spec else rhs.shape
-
-
-def gmm(lhs: Tensor, rhs: Any, group_sizes: Any, existing_out: Any, *options: Any) -> Tensor:
+def gmm(
+    lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Tensor | None, options: GmmOptions
+) -> Tensor:
     # Autocast leaves `rhs` alone: tiles are float32 whatever it is, so a copy would only cost.
-    lhs, existing_out = under_autocast(lhs), as_tensor(existing_out)
-    if existing_out is not None and options[-1] is None:
-        existing_out = under_autocast(existing_out)
-    return _gmm_op(lhs, as_tensor(rhs), _as_sizes(group_sizes, lhs), existing_out, *options)
+    if existing is not None and options.out_dtype is None:
+        existing = under_autocast(existing)
+    return _gmm_op(under_autocast(lhs), rhs, _beside(lhs, sizes), existing, *options)
 
 
-def tgmm(lhs: Tensor, rhs: Any, group_sizes: Any, existing_out: Any, *options: Any) -> Tensor:
-    return _tgmm_op(
-        lhs, as_tensor(rhs), _as_sizes(group_sizes, lhs), as_tensor(existing_out), *options
-    )
+def tgmm(
+    lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Tensor | None, options: TgmmOptions
+) -> Tensor:
+    return _tgmm_op(lhs, rhs, _beside(lhs, sizes), existing, *options)
 
 
-def _as_sizes(group_sizes: Any, lhs: Tensor) -> Any:
-    if isinstance(group_sizes, (list, tuple)):
-        group_sizes = torch.tensor(group_sizes, dtype=None if group_sizes else torch.int64)
-    sizes = as_tensor(group_sizes)
+def _beside(lhs: Tensor, sizes: Tensor) -> Tensor:
     return sizes.to(lhs.device) if sizes.is_cpu and not lhs.is_cpu else sizes
 
 
@@ -53,18 +36,17 @@ def _empty(lhs: Tensor, shape: tuple[int, ...], dtype: str | None) -> Tensor:
 
 
 def _gmm_result(lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Any, *settings: Any) -> Tensor:
-    options = _Options(*settings)
-    shape = gmm_shape(lhs.shape, options.rhs_shape(rhs), options.transpose_rhs)
-    return _empty(lhs, shape, options.out_dtype)
+    options = GmmOptions(*settings)
+    return _empty(lhs, options.result_shape(lhs.shape, rhs.shape), options.out_dtype)
 
 
 def _gmm(
     lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Tensor | None, *settings: Any
 ) -> Tensor:
     out = _gmm_result(lhs, rhs, sizes, existing, *settings)
-    options = _Options(*settings)
+    options = GmmOptions(*settings)
     turned = options.spec is None and not rhs.is_contiguous() and rhs.mT.is_contiguous()
-    on = place_of(lhs, "gmm")
+    on = runner_for(lhs, "gmm")
     on.core.gmm(
         on.floats(lhs, "gmm: lhs"),
         parse_spec(options.spec) if options.spec else None,
@@ -86,13 +68,13 @@ def _gmm(
 def _remember_gmm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     lhs, rhs, sizes, _, *settings = inputs
     ctx.save_for_backward(lhs if rhs.requires_grad else None, rhs, sizes)
-    ctx.options, ctx.lhs_dtype = _Options(*settings), float_name(lhs.dtype, "lhs")
+    ctx.options, ctx.lhs_dtype = GmmOptions(*settings), float_name(lhs.dtype, "lhs")
 
 
 def _gmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     lhs, rhs, sizes = ctx.saved_tensors
-    options: _Options = ctx.options
-    first, count = options.group_offset, options.rhs_shape(rhs)[0]
+    options: GmmOptions = ctx.options
+    first, count = options.group_offset, options.rhs_shape(rhs.shape)[0]
     by_lhs = by_rhs = by_existing = None
     if ctx.needs_input_grad[0]:
         flipped = options._replace(
@@ -112,16 +94,9 @@ def _gmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return by_lhs, by_rhs, None, by_existing, *(None for _ in options)
 
 
-def _tgmm_result(
-    lhs: Tensor,
-    rhs: Tensor,
-    sizes: Tensor,
-    existing: Any,
-    offset: int,
-    count: int | None,
-    dtype: str | None,
-) -> Tensor:
-    return _empty(lhs, tgmm_shape(lhs.shape, rhs.shape, sizes.numel(), count), dtype)
+def _tgmm_result(lhs: Tensor, rhs: Tensor, sizes: Tensor, existing: Any, *settings: Any) -> Tensor:
+    options = TgmmOptions(*settings)
+    return _empty(lhs, options.result_shape(lhs.shape, rhs.shape, sizes.numel()), options.out_dtype)
 
 
 def _tgmm(
@@ -129,13 +104,13 @@ def _tgmm(
 ) -> Tensor:
     out = _tgmm_result(lhs, rhs, sizes, existing, *settings)
     turned = not lhs.is_contiguous()
-    on = place_of(lhs, "tgmm")
+    on = runner_for(lhs, "tgmm")
     on.core.tgmm(
         on.floats(lhs.T if turned else lhs, "tgmm: lhs"),
         on.floats(rhs, "tgmm: rhs"),
         on.integers(sizes, "tgmm: group_sizes"),
         turned,
-        settings[0],
+        TgmmOptions(*settings).group_offset,
         None if existing is None else on.floats(existing, "tgmm: existing_out"),
         on.output(out),
     )
@@ -143,15 +118,16 @@ def _tgmm(
 
 
 def _remember_tgmm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.offset = inputs[4]
+    lhs, rhs, sizes, _, *settings = inputs
+    ctx.save_for_backward(lhs, rhs, sizes)
+    ctx.offset = TgmmOptions(*settings).group_offset
 
 
 def _tgmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     lhs, rhs, sizes = ctx.saved_tensors
 
     def through(x: Tensor, like: Tensor, transpose: bool) -> Tensor:
-        options = _Options(None, transpose, ctx.offset, out_dtype=float_name(like.dtype, "tgmm"))
+        options = GmmOptions(None, transpose, ctx.offset, out_dtype=float_name(like.dtype, "tgmm"))
         return _gmm_op(x, grad, sizes, None, *options)
 
     by_lhs = through(rhs, lhs, True).T if ctx.needs_input_grad[0] else None

@@ -1,7 +1,7 @@
 """Handing tensors to the C++ library, wherever they are.
 
-An operator asks `place_of` its first argument, and passes every tensor through that place to the
-place's `core`, whose functions are the same on every device.
+An operator gets the `runner_for` its first argument, and passes every tensor through it to the
+runner's `core`, whose functions are the same on every device.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from packmul import _core
-from packmul._torch import cuda, metal
+from packmul._fronts.torch import cuda, metal
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _NAMES = {
@@ -22,7 +22,7 @@ _NAMES = {
 _to_dlpack: Callable[[Tensor], object] = torch.to_dlpack  # type: ignore[attr-defined, unused-ignore]
 
 
-class Place:
+class Runner:
     """The CPU. A capsule is several times quicker to pass than the tensor itself."""
 
     core: Any = _core
@@ -55,7 +55,7 @@ class Place:
         )
 
 
-class _Gpu(Place):
+class _Gpu(Runner):
     """For one operation. It keeps copies and scratch memory until all its work has been queued."""
 
     def __init__(self, device: torch.device) -> None:
@@ -73,10 +73,10 @@ class _Gpu(Place):
         return self._address(tensor), _NAMES[tensor.dtype], tensor.shape
 
 
-_CPU = Place()
+_CPU = Runner()
 
 
-def place_of(tensor: Tensor, op: str) -> Place:
+def runner_for(tensor: Tensor, op: str) -> Runner:
     return _CPU if tensor.is_cpu else _Gpu(check_device(tensor.device, op))
 
 

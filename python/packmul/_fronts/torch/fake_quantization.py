@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul import _core
-from packmul._options import make_options
-from packmul._torch.devices import place_of
-from packmul._torch.library import define
+from packmul._fronts.torch.devices import runner_for
+from packmul._fronts.torch.library import define
+from packmul._options import FakeOptions
 
 _SETTINGS = (
     "str format, int? group_size, int? axis, str? method, str? scale_rule, float? tensor_scale, "
@@ -16,9 +15,8 @@ _SETTINGS = (
 )
 
 
-def _options(settings: tuple[Any, ...]) -> _core.Options:
-    _, group_size, axis, method, scale_rule, tensor_scale, _ = settings
-    return make_options(group_size, axis, method, scale_rule=scale_rule, tensor_scale=tensor_scale)
+def fake_quantize(x: Tensor, options: FakeOptions) -> Tensor:
+    return _forward_op(x, *options)
 
 
 def _result(x: Tensor, *_: object) -> Tensor:
@@ -26,23 +24,23 @@ def _result(x: Tensor, *_: object) -> Tensor:
 
 
 def _forward(x: Tensor, *settings: Any) -> Tensor:
-    out = _result(x)
-    on = place_of(x, "fake_quantize")
+    out, options = _result(x), FakeOptions(*settings)
+    on = runner_for(x, "fake_quantize")
     on.core.fake_quantize(
-        on.floats(x, "fake_quantize: x"), settings[0], _options(settings), on.output(out)
+        on.floats(x, "fake_quantize: x"), options.format, options.for_core(), on.output(out)
     )
     return out
 
 
 def _own_gradient(x: Tensor, grad: Tensor, *settings: Any) -> Tensor:
-    out = _result(x)
-    on = place_of(x, "fake_quantize")
+    out, options = _result(x), FakeOptions(*settings)
+    on = runner_for(x, "fake_quantize")
     on.core.fake_quantize_backward(
         on.floats(x, "fake_quantize: x"),
         on.floats(grad, "fake_quantize: the gradient"),
-        settings[0],
-        _options(settings),
-        settings[-1],
+        options.format,
+        options.for_core(),
+        options.role,
         on.output(out),
     )
     return out
@@ -50,7 +48,7 @@ def _own_gradient(x: Tensor, grad: Tensor, *settings: Any) -> Tensor:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, *ctx.settings = inputs
-    method = ctx.settings[3]
+    method = FakeOptions(*ctx.settings).method
     ctx.straight_through = method is None or method.lower() != "brevitas"
     if not ctx.straight_through:
         ctx.save_for_backward(x)
@@ -62,7 +60,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad, *(None for _ in ctx.settings)
 
 
-fake_quantize = define(
+_forward_op = define(
     f"fake_quantize(Tensor x, {_SETTINGS}) -> Tensor", _forward, _result, (_remember, _backward)
 )
 _own_gradient_op = define(

@@ -1,0 +1,58 @@
+"""Moving a checkpoint's packed weights into another tool's layout, file to file."""
+
+from packmul._files import slabs
+from packmul._files.destination import Destination, all_or_nothing
+from packmul._files.rewrite import SMALL_KINDS, Report, Rewrite, Work
+from packmul._files.slabs import Slab
+from packmul._files.stores import Tensors
+from packmul._files.weight import Weight
+from packmul._functions import dequantize
+from packmul._recipe import Choice
+
+
+def convert(rewrite: Rewrite, out: Destination, fallback: Choice | None) -> Report:
+    """`fallback` is for requantizing the weights that the target can't hold as they are."""
+    settings = rewrite.checkpoint.settings
+    if not settings:
+        raise ValueError(f"{rewrite.source} is not quantized; `packmul quantize` does that")
+    if fallback:
+        rewrite.check_holds(fallback)
+    recorded = settings if rewrite.checkpoint.tool == "packmul" else {"format": None}
+    with all_or_nothing(out) as new:
+        return rewrite.write(new, lambda weight: converted(rewrite, weight, fallback), recorded)
+
+
+def converted(rewrite: Rewrite, weight: Weight, fallback: Choice | None) -> Work:
+    if not weight.packed:
+        return rewrite.copied(weight, None)
+    shape = weight.sliced_shape()
+    splits = shape and rewrite.planner.slices_alike(weight, shape)
+    splits = splits and rewrite.target.takes_slabs(weight.name)
+    splits = splits and (fallback is None or slabs.can_quantize(fallback, shape))
+    pieces = slabs.cut(shape) if splits else [None]
+    return pieces, lambda slab: _repacked(rewrite, weight, slab, fallback)
+
+
+def _repacked(rewrite: Rewrite, weight: Weight, slab: Slab, fallback: Choice | None) -> Tensors:
+    q = weight.load(slab)
+    role = rewrite.architecture.role(weight.name, q.shape)
+    reason = rewrite.target.refusal(weight.name, role)
+    if reason is None:
+        try:
+            return rewrite.as_packed(weight, q)
+        except ValueError as error:
+            reason = str(error)
+        if fallback is None and role not in SMALL_KINDS:
+            raise ValueError(
+                f"{weight.name}: {reason}; --requantize rounds it again, in `packmul convert`"
+            )
+    values = dequantize(q)
+    if fallback and role not in SMALL_KINDS and not rewrite.target.refusal(weight.name, role):
+        again = fallback.apply(slabs.label(weight.name, slab), values)
+        try:
+            tensors = rewrite.as_packed(weight, again)
+            rewrite.report.requantized[weight.name] = reason
+            return tensors
+        except ValueError as error:
+            reason = str(error)
+    return rewrite.as_float(weight, rewrite.planner.oriented(weight, values), reason, slab)

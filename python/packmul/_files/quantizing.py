@@ -1,0 +1,102 @@
+"""Packing a checkpoint's float weights, file to file."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from packmul._files import slabs
+from packmul._files.converting import converted
+from packmul._files.destination import Destination, all_or_nothing
+from packmul._files.planning import Layer
+from packmul._files.rewrite import Report, Rewrite, Work
+from packmul._files.slabs import Slab
+from packmul._files.stores import Tensors
+from packmul._files.weight import Weight
+from packmul._recipe import Recipe
+from packmul._tensor import QuantizedTensor
+
+
+@dataclass
+class Rounded:
+    """The layers that calibration has dealt with, and why not the others."""
+
+    weights: dict[str, QuantizedTensor] = field(default_factory=dict)
+    uncalibrated: dict[str, str] = field(default_factory=dict)
+
+
+Calibrator = Callable[[Sequence[Layer]], Rounded]
+
+
+def quantize(
+    rewrite: Rewrite, out: Destination, recipe: Recipe, calibrate: Calibrator | None = None
+) -> Report:
+    """Packs what is in float. What is packed already keeps its codes and scales."""
+    rewrite.check_holds(recipe.linear)
+    recipe.check_patterns(
+        [name for weight in rewrite.planner.weights for name in rewrite.planner.names(weight)]
+    )
+    plan = {
+        weight.name: _planned(rewrite, weight, recipe)
+        for weight in rewrite.weights
+        if not weight.packed
+    }
+    layers = [layer for layer in plan.values() if isinstance(layer, Layer)]
+    settings = rewrite.checkpoint.settings or {}
+    if settings and not any(_fits(rewrite, layer) for layer in layers):
+        raise ValueError(
+            f"{rewrite.source} is already quantized ({rewrite.checkpoint.tool}); "
+            "`packmul convert` changes its layout"
+        )
+    recorded = recipe.to_config() | ({"calibrated": True} if calibrate else {})
+    if settings.get("precision"):
+        recorded["precision"] = settings["precision"]
+    with all_or_nothing(out) as new:  # first, so that a bad place to write costs no work
+        rounded = calibrate(layers) if calibrate else Rounded()
+        rewrite.report.uncalibrated = rounded.uncalibrated
+        return rewrite.write(
+            new,
+            lambda weight: _quantized(rewrite, weight, plan.get(weight.name), rounded),
+            recorded,
+        )
+
+
+def _planned(rewrite: Rewrite, weight: Weight, recipe: Recipe) -> Layer | str:
+    """How a weight is to be packed, or the reason that it stays in float."""
+    layer = rewrite.planner.plan(weight, recipe, rewrite.target.refusal)
+    if isinstance(layer, Layer):
+        rewrite.check_holds(layer.choice, weight.name)
+    return layer
+
+
+def _quantized(
+    rewrite: Rewrite, weight: Weight, layer: Layer | str | None, rounded: Rounded
+) -> Work:
+    if layer is None:
+        return converted(rewrite, weight, None)
+    if isinstance(layer, str):
+        return rewrite.copied(weight, layer)
+    calibrated = rounded.weights.pop(layer.name, None)
+    choice = layer.choice
+    pieces: list[Slab] = [None]
+    if calibrated is None and rewrite.target.takes_slabs(weight.name):
+        choice, pieces = layer.prepared()
+
+    def make(slab: Slab) -> Tensors:
+        q = calibrated or choice.apply(slabs.label(layer.name, slab), layer.load(slab))
+        try:
+            return rewrite.as_packed(weight, q)
+        except ValueError as error:
+            # The layout refuses this shape, and its own tool leaves such weights in float.
+            return rewrite.as_float(weight, weight.load(slab), str(error), slab)
+
+    return pieces, make
+
+
+def _fits(rewrite: Rewrite, layer: Layer) -> bool:
+    """Whether the target can hold rows of its length."""
+    try:
+        rewrite.target.export(layer.choice.apply("", np.ones((2, layer.shape[-1]), np.float32)))
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,26 @@
+"""Choosing and joining packed tensors along their first axis, with every value unchanged.
+
+The pieces are taken one at a time, so a generator need never hold two.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from packmul import _core
+from packmul._tensor import QuantizedTensor
+
+
+def concatenate(pieces: Iterable[QuantizedTensor], length: int) -> QuantizedTensor:
+    return QuantizedTensor(*_core.concatenate((q._handle() for q in pieces), length))
+
+
+def stack(pieces: Iterable[QuantizedTensor], length: int) -> QuantizedTensor:
+    return QuantizedTensor(*_core.stack((q._handle() for q in pieces), length))
+
+
+def take_rows(q: QuantizedTensor, rows: Sequence[int]) -> QuantizedTensor:
+    return QuantizedTensor(*_core.take_rows(*q._handle(), rows))
+
+
+def only_matrix(q: QuantizedTensor) -> QuantizedTensor:
+    """The matrix in a stack of one."""
+    return QuantizedTensor(*_core.only_matrix(*q._handle()))

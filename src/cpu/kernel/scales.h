@@ -1,0 +1,188 @@
+// Stored scales and offsets into `SpanScales`, a panel's sixteen rows at a time.
+#pragma once
+
+#include "cpu/kernel/convert.h"
+
+namespace packmul::detail::cpu {
+
+/// One of a panel's arrays, as `Placement` lays it out.
+template <class Isa>
+struct PanelNumbers {
+  using F32 = typename Isa::F32;
+  using I32 = typename Isa::I32;
+
+  const std::byte* first;
+  int width;
+
+  template <ScaleType Type>
+  PACKMUL_INLINE F32 floats(int64_t index, int part) const {
+    // Far enough to be in the next chunk or the next panel.
+    constexpr int kAhead = 32 * kLanes * scale_bytes(Type);
+    const std::byte* at = first + index * width * scale_bytes(Type);
+    if (part == 0) __builtin_prefetch(at + kAhead);
+    return load_floats<Isa, Type>(at, part);
+  }
+
+  PACKMUL_INLINE F32 floats(ScaleType type, int64_t index, int part) const {
+    if (type == ScaleType::kFloat16) return floats<ScaleType::kFloat16>(index, part);
+    if (type == ScaleType::kBFloat16) return floats<ScaleType::kBFloat16>(index, part);
+    return floats<ScaleType::kFloat32>(index, part);
+  }
+
+  PACKMUL_INLINE I32 codes(int bits, int64_t index, int part) const {
+    using U32 = typename Isa::U32;
+    const std::byte* at = first + (bits == 8 ? index : index * bits / 32 * 4) * width;
+    if (part == 0) __builtin_prefetch(at + 32 * kLanes);
+    if (bits == 8) return I32(Isa::load_u8(at + part * Isa::kWidth));
+    const auto shift = static_cast<int>(index * bits % 32);
+    U32 field = load_vector<U32>(at, part) >> shift;
+    if (shift + bits > 32) field |= load_vector<U32>(at + 4 * width, part) << (32 - shift);
+    return I32(field & ((1U << bits) - 1));
+  }
+
+  PACKMUL_INLINE F32 integers(int bits, bool is_signed, int64_t index, int part) const {
+    const int sign = is_signed ? 1 << (bits - 1) : 0;
+    return __builtin_convertvector((codes(bits, index, part) ^ sign) - sign, F32);
+  }
+};
+
+// Each of the next three gives the scales of a group, for one part of the panel.
+
+template <class Isa, ScaleType Type>
+struct FloatScales {
+  PACKMUL_INLINE explicit FloatScales(const ScaleSource& source)
+      : scales{source.scales, source.width} {}
+
+  PACKMUL_INLINE typename Isa::F32 operator()(int64_t group, int part) const {
+    return scales.template floats<Type>(group, part);
+  }
+
+  PanelNumbers<Isa> scales;
+};
+
+template <class Isa>
+struct IntegerScales {
+  PACKMUL_INLINE explicit IntegerScales(const ScaleSource& source)
+      : scales{source.scales, source.width},
+        supers{source.super_scales, source.width},
+        coding(*source.coding) {}
+
+  PACKMUL_INLINE typename Isa::F32 operator()(int64_t group, int part) const {
+    return scales.integers(coding.bits, coding.type == ScaleType::kSigned, group, part) *
+           supers.floats(coding.super_type, group >> coding.super_shift, part);
+  }
+
+  PanelNumbers<Isa> scales;
+  PanelNumbers<Isa> supers;
+  ScaleCoding coding;
+};
+
+/// Super-groups run on from row to row, so each lane meets its next one at another group. Within a
+/// chunk that happens at most once.
+template <class Isa>
+struct NestedScales {
+  using F32 = typename Isa::F32;
+  using I32 = typename Isa::I32;
+
+  PACKMUL_INLINE explicit NestedScales(const ScaleSource& source)
+      : scales{source.scales, source.width},
+        table(source.coding->table),
+        added(source.coding->added) {
+    const int shift = source.coding->super_shift;
+    const int64_t start = source.groups_before + source.first_group;
+    const auto* supers = reinterpret_cast<const float*>(source.super_scales) + (start >> shift);
+    const auto within = static_cast<int32_t>(start - (start >> shift << shift));
+    constexpr int32_t kLaneNumbers[kLanes]{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
+      const auto lanes = load_vector<I32>(kLaneNumbers, part);
+      const I32 groups = (lanes & (lanes < source.width)) * static_cast<int32_t>(source.groups);
+      const I32 super = (groups + within) >> shift;
+      before[part] = Isa::gather(supers, super);
+      after[part] = Isa::gather(supers + 1, super);  // past the last, this is still in the tensor
+      change[part] =
+          ((super + 1) << shift) - (groups + within) + static_cast<int32_t>(source.first_group);
+    }
+  }
+
+  PACKMUL_INLINE F32 operator()(int64_t group, int part) const {
+    const F32 super = change[part] > static_cast<int32_t>(group) ? before[part] : after[part];
+    return Isa::gather(table, scales.codes(8, group, part)) * super + added;
+  }
+
+  PanelNumbers<Isa> scales;
+  const float* table;
+  float added;
+  F32 before[Isa::kParts];
+  F32 after[Isa::kParts];
+  I32 change[Isa::kParts];  ///< The first group that takes `after`.
+};
+
+template <class Isa, class Scales, Offset Kind, ScaleType OffsetType = ScaleType::kFloat32>
+void expand_scales_with(const ScaleSource& source, int64_t spans, SpanScales* out) {
+  using F32 = typename Isa::F32;
+  // Copies, which the stores below can't alias.
+  const ScaleCoding coding = *source.coding;
+  const Scales scales(source);
+  const PanelNumbers<Isa> offsets{source.offsets, source.width};
+  const PanelNumbers<Isa> super_offsets{source.super_offsets, source.width};
+  const int64_t last = source.groups - 1;
+  const F32 shift = splat<Isa>(coding.shift);
+
+  for (int64_t group = source.first_group, count = source.spans_in_first; spans > 0; ++group) {
+    F32 scale[Isa::kParts];
+    F32 offset[Isa::kParts];
+    PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
+      const F32 stored = scales(group, part);
+      scale[part] = stored * coding.unit;
+      if constexpr (Kind == Offset::kNone) {
+        offset[part] = scale[part] * shift;
+        continue;
+      } else if constexpr (Kind == Offset::kFloat) {
+        offset[part] = offsets.template floats<OffsetType>(group, part);
+      } else {
+        offset[part] =
+            -offsets.integers(coding.offset_bits, false, group, part) *
+            (Kind == Offset::kZeroPoint
+                 ? stored
+                 : super_offsets.floats(coding.super_type, group >> coding.super_shift, part));
+      }
+      offset[part] = Isa::fma(scale[part], shift, offset[part]);
+    }
+    count = group == last ? spans : std::min(count, spans);
+    for (spans -= count; count > 0; --count, ++out) {
+      PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
+        store_vector(&out->scale, part, scale[part]);
+        store_vector(&out->offset, part, offset[part]);
+      }
+    }
+    count = coding.spans_per_group;
+  }
+}
+
+template <class Isa, ScaleType Type>
+ExpandScales* float_scale_expander(Offset offset) {
+  using Scales = FloatScales<Isa, Type>;
+  if (offset == Offset::kNone) return expand_scales_with<Isa, Scales, Offset::kNone>;
+  return offset == Offset::kFloat ? expand_scales_with<Isa, Scales, Offset::kFloat, Type>
+                                  : expand_scales_with<Isa, Scales, Offset::kZeroPoint>;
+}
+
+/// For each pair that `validate` lets through.
+template <class Isa>
+ExpandScales* scale_expander(ScaleType type, Offset offset) {
+  using enum ScaleType;
+  switch (type) {
+    case kFloat16: return float_scale_expander<Isa, kFloat16>(offset);
+    case kBFloat16: return float_scale_expander<Isa, kBFloat16>(offset);
+    case kE8M0: return expand_scales_with<Isa, FloatScales<Isa, kE8M0>, Offset::kNone>;
+    case kE4M3: return expand_scales_with<Isa, FloatScales<Isa, kE4M3>, Offset::kNone>;
+    case kDynamic8: return expand_scales_with<Isa, NestedScales<Isa>, Offset::kNone>;
+    case kUnsigned:
+    case kSigned:
+      return offset == Offset::kCoded ? expand_scales_with<Isa, IntegerScales<Isa>, Offset::kCoded>
+                                      : expand_scales_with<Isa, IntegerScales<Isa>, Offset::kNone>;
+    default: return float_scale_expander<Isa, kFloat32>(offset);
+  }
+}
+
+}  // namespace packmul::detail::cpu

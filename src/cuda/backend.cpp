@@ -1,0 +1,95 @@
+// CUDA's kernels, and how its compiler is given one.
+#include "cuda/backend.h"
+
+#include <array>
+#include <limits>
+
+#include "base/check.h"
+#include "encode/method.h"
+
+namespace packmul::detail::cuda {
+namespace {
+
+using gpu::Kernel;
+using gpu::Kind;
+using gpu::SourceWriter;
+using gpu::Variant;
+
+void write_square(SourceWriter& out, const Variant& /*variant*/) {
+  out.include("cuda/kernel/square.h");
+}
+
+// What cuda/kernel/encoding.h needs.
+void write_encoding(SourceWriter& out, const Variant& variant) {
+  const Format& format = format_of(variant);
+  out.constant("Element", "kElement", format.element);
+  out.constant("kExponentBits", format.exponent_bits);
+  out.constant("kLargest", bits_of(format.largest));
+  out.constant("kWeightRole", Role::kWeight);
+  out.constant("kActivationRole", Role::kActivation);
+  out.constant("ScaleType", "kDeclaredScaleType", format.scales.type);
+  const Codebook* book = format.element == Element::kListed ? &codebook_of(format) : nullptr;
+  const int size = book != nullptr ? book->size : 1;
+  out.table("kCodesInOrder", size,
+            [&](int i) { return book != nullptr ? int{book->codes[i]} : 0; });
+  out.table("kMidpoints", size,
+            [&](int i) { return book != nullptr ? bits_of(book->midpoints[i]) : 0; });
+}
+
+void write_encoder(SourceWriter& out, const Variant& variant) {
+  write_encoding(out, variant);
+  out.include("cuda/kernel/groups.h");
+  out.include(concat("encode/", variant.encoder_file, ".cpp"));
+  out.line(
+      "INLINE Scaling encode_group(const Encoding& how, const Group& group, uint8_t* codes) {");
+  out.line("  return ", variant.encoder, "(how, group, codes);\n}");
+}
+
+constexpr std::array kKernels{
+    Kernel{Kind::kRows, "gpu/kernel/rows.h", 128, "rrwrr"},
+    Kernel{Kind::kTiles, "gpu/kernel/tiles.h", 128, "rrwrrrr", write_square},
+    Kernel{Kind::kBands, "gpu/kernel/bands.h", 128, "rww"},
+    Kernel{Kind::kDecode, "gpu/kernel/decode.h", 128, "rw"},
+    Kernel{Kind::kEmbedding, "gpu/kernel/embedding.h", 128, "rrww"},
+    Kernel{Kind::kFragments, "cuda/kernel/fragments.h", 256, "rrwrr"},
+    Kernel{Kind::kFinish, "cuda/kernel/finish.h", 256, "rwr"},
+    Kernel{Kind::kEncode, "cuda/kernel/encode.h", 128, "rwwrw", write_encoder},
+    Kernel{Kind::kBrevitasGradient, "cuda/kernel/brevitas_gradient.h", 64, "rrww", write_encoder},
+    Kernel{Kind::kPack, "cuda/kernel/pack.h", 128, "rw"},
+    Kernel{Kind::kPeak, "cuda/kernel/peak.h", 256, "rw"},
+    Kernel{Kind::kMean, "cuda/kernel/mean.h", 32, "rww", write_encoding},
+};
+
+void write_entry(SourceWriter& out, const Variant& variant, const Kernel& kernel) {
+  // Up to 16 rows wait on memory, so their registers must leave room for a second block.
+  const int blocks = variant.kind == Kind::kFragments && variant.rows <= 16 ? 2 : 1;
+  out.line("extern \"C\" __global__ void __launch_bounds__(packmul::kThreads, ", blocks, ") ",
+           variant.name(), "(");
+  out.line("    const __grid_constant__ packmul::Arguments arguments,");
+  std::string passed;
+  for (size_t i = 1; i <= kernel.buffers.size(); ++i) {
+    out.line(kernel.buffers[i - 1] == 'r' ? "    const " : "    ", "uint8_t* __restrict__ buffer",
+             i, i < kernel.buffers.size() ? "," : ") {");
+    passed += concat(", buffer", i);
+  }
+  out.line("  __shared__ packmul::Shared shared;");
+  out.line("  const packmul::Thread self = {blockIdx.x, int(threadIdx.x), int(threadIdx.x / 32)};");
+  out.line("  packmul::run(self, shared, arguments", passed, ");\n}");
+}
+
+}  // namespace
+
+const gpu::Backend& backend() {
+  static constexpr gpu::Backend kCuda{
+      .name = "cuda",
+      .kernels = kKernels,
+      .multiplies_narrow_types = true,
+      .may_have_dense_product = true,
+      .rounds_like_cpu = true,
+      .most_blocks = [](int /*threads*/) -> int64_t { return std::numeric_limits<int32_t>::max(); },
+      .write_prelude = [](SourceWriter& out) { out.include("cuda/kernel/layer.h"); },
+      .write_entry = write_entry};
+  return kCuda;
+}
+
+}  // namespace packmul::detail::cuda
