@@ -13,7 +13,7 @@ CXX_FILES := $(shell find include src bindings examples tests -name '*.cpp' -o -
 
 # A format for each decoder, and for each type of scale.
 SOME_FORMATS := affine1 int2 affine3 affine4 int5 affine6 int7 affine8 nf4 mxfp4 nvfp4 \
-                mxfp6_e2m3 mxfp6_e3m2 mxfp8_e4m3 fp8_e5m2 dynamic8
+                mxfp6_e2m3 mxfp6_e3m2 mxfp8_e4m3 fp8_e5m2 dynamic8 q3_k q4_k
 OLDEST_TRANSFORMERS := 5.17
 
 .PHONY: demo test test-cpu test-cuda-source test-metal-source test-isas test-sanitizers test-package

@@ -156,6 +156,24 @@ def against_llama_cpp() -> str:
     return f"{table(['Shape', 'Tokens a second', *COLUMNS], lines)}\n\n{used}"
 
 
+def same_gguf_file() -> str:
+    """Both engines read one Q4_K_M file, at Llama-3.2-1B's shape."""
+    with tempfile.TemporaryDirectory() as scratch:
+        floats, folder = Path(scratch, "float"), Path(scratch, "packed")
+        shapes.write_floats(shapes.SHAPES["Llama-3.2-1B"], floats)
+        arguments = [str(floats), str(folder / "model.gguf"), "--layout", "gguf", "--method", "fit"]
+        subprocess.run([sys.executable, "-m", "packmul", "quantize", *arguments], check=True)
+        engines = ("`LanguageModel`", "llama.cpp")
+        times = race({each: functools.partial(_steps, each, folder) for each in engines}, rounds=3)
+    ours, theirs = ([timing.seconds for timing in times[each]] for each in engines)
+    gains = (ratio(b / a, 1) for a, b in zip(ours, theirs, strict=True))
+    lines = [
+        ["llama.cpp", *(f"{1 / seconds:.3g}" for seconds in theirs)],
+        [engines[0], *(f"{1 / each:.3g}, {gain}" for each, gain in zip(ours, gains, strict=True))],
+    ]
+    return f"{table(['Tokens a second', *COLUMNS], lines)}\n\n{versions('llama-cpp-python')}"
+
+
 _PEER_SCRIPT = """import sys, llama_cpp
 model = llama_cpp.Llama(sys.argv[1], n_ctx=512, n_threads=int(sys.argv[2]), verbose=False)
 print(next(model.generate(list(range(100, 136)), temp=0)), flush=True)"""

@@ -6,21 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 _FLOAT32 = 0
-_TYPE_IDS = {
-    "q4_0": 2,
-    "q5_1": 7,
-    "q8_0": 8,
-    "q2_k": 10,
-    "q3_k": 11,
-    "q4_k": 12,
-    "q6_k": 14,
-    "iq4_nl": 20,
-    "mxfp4": 39,
-}
 # The types that ggml has row-interleaved kernels for on AVX2, which llama.cpp uses by default.
 _INTERLEAVED = ("q4_0", "q4_k", "iq4_nl", "mxfp4")
 _SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *_: None)
@@ -55,7 +45,7 @@ class Weights:
 
     def __init__(self, type_name: str, w: NDArray[Any], copies: int, threads: int) -> None:
         ggml = self._ggml = _Library()
-        kind, (self._outputs, inputs) = _TYPE_IDS[type_name], w.shape
+        kind, (self._outputs, inputs) = int(gguf.GGMLQuantizationType[type_name.upper()]), w.shape
         if inputs % ggml("ggml_blck_size", kind):
             raise ImportError(f"{type_name} can't hold rows of {inputs}")
         blocks = np.empty((len(w), ggml("ggml_row_size", kind, inputs)), np.uint8)

@@ -69,18 +69,32 @@ def _in_turn(
 def _packmul(variant: str, w: Floats, problem: Problem) -> Layer:
     """FORMAT/PRECISION, at the format's default group size, with 16-bit affine scales.
 
-    `/nested` after that asks for double quantization, and `/ISA` for an instruction set.
+    After that, `/nested` asks for double quantization, `/gptq` for GPTQ's groups of 128 and
+    `/ordered` for those in act-order, and `/ISA` for an instruction set.
     """
     import packmul
 
     format, precision, *extras = variant.split("/")
-    packmul.set_isa(next((extra for extra in extras if extra != "nested"), None))
+    packmul.set_isa(next((extra for extra in extras if extra in packmul.available_isas()), None))
     packmul.set_num_threads(problem.threads)
     q = packmul.quantize(w.astype(np.float16), format, double_quant="nested" in extras)
+    if {"gptq", "ordered"} & set(extras):
+        q = _as_gptq(w, format, "ordered" in extras)
     tensors = q.to_tensors()
     weights = [packmul.from_tensors("packmul", tensors) for _ in range(problem.copies)]
     product = functools.partial(packmul.linear, precision=precision)
     return Layer(functools.partial(_in_turn, product, weights), weights[0].nbytes)
+
+
+def _as_gptq(w: Floats, format: str, ordered: bool) -> Any:
+    import packmul
+
+    order = np.random.default_rng(0).permutation(w.shape[1]) if ordered else np.arange(w.shape[1])
+    held = packmul.quantize(w[:, order], format, 128, scale_dtype="float16")
+    place = np.argsort(order)
+    codes = held.codes()[:, place]
+    tensors = {"weight": codes, "weight_scale": held.scales(), "weight_g_idx": place // 128}
+    return packmul.from_tensors("compressed-tensors", tensors, format)
 
 
 def _ggml(variant: str, w: Floats, problem: Problem) -> Layer:

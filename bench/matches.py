@@ -122,6 +122,34 @@ def double_quantization() -> str:
     return table(["Double-quantized `nf4` against plain", "1 row", "8 rows", "512 rows"], lines)
 
 
+def gguf_types() -> str:
+    """At one row, 85% of a plain read will do instead."""
+    types = [format for format in packmul.formats() if format.startswith(("q", "iq"))]
+    names = [name for each in types for name in (f"packmul:{each}/fast", f"ggml:{each}")]
+    times = _race([*names, "read:bytes"], (4096, 4096), ROWS, rounds=3)
+
+    def rate(name: str) -> float:
+        return times[name, 1].facts["bytes"] / times[name, 1].seconds
+
+    lines = []
+    for each in types:
+        cells = [f"`{each}`", f"{rate(f'packmul:{each}/fast') / rate('read:bytes'):.0%}"]
+        for rows, target in zip(ROWS, (1.1, 1.5, 1.8), strict=True):
+            gain = _speed_up(times, f"{each}/fast", [f"ggml:{each}"], rows) or math.nan
+            own = milliseconds(times[f"packmul:{each}/fast", rows].seconds)
+            cells.append(f"{own} ms, {ratio(gain, target)}")
+        lines.append(cells)
+    header = ["Against ggml", "Share of a read", "1 row", "8 rows", "512 rows"]
+    return f"{table(header, lines)}\n\n{versions('llama-cpp-python')}"
+
+
+def act_order() -> str:
+    times = _race(["packmul:int4/fast/gptq", "packmul:int4/fast/ordered"], (4096, 4096), ROWS)
+    gains = [_speed_up(times, "int4/fast/ordered", ["packmul:int4/fast/gptq"], n) for n in ROWS]
+    line = ["`int4`", *(ratio(gain or math.nan, 0.91) for gain in gains)]
+    return table(["Act-order against plain GPTQ", "1 row", "8 rows", "512 rows"], [line])
+
+
 def instruction_sets() -> str:
     isas = [isa for isa in packmul.available_isas() if isa != "portable"]
     kinds = ("affine4/fast", "nf4/fast", "affine8/fast", "affine4/exact")

@@ -16,7 +16,7 @@ import packmul
 from models import REAL_MODELS
 from packmul import _core
 from packmul._cli.main import main
-from packmul._files.folder import resolve
+from packmul._files.sources import resolve
 from packmul._recipe import SEARCHED_BY_DEFAULT
 from report import share, table, versions
 

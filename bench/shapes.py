@@ -66,6 +66,25 @@ def _weights(shape: Shape) -> Iterator[tuple[str, str, NDArray[Any]]]:
             yield f"model.layers.{i}.{ours}", f"blk.{i}.{theirs}", values
 
 
+def write_floats(shape: Shape, folder: Path) -> None:
+    """A dense model in float16."""
+    config = {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "num_hidden_layers": shape.layers,
+        "max_position_embeddings": CONTEXT,
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.inner,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "vocab_size": shape.vocabulary,
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {name: values.astype(np.float16) for name, _, values in _weights(shape)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def write(shape: Shape, folder: Path) -> None:
     """A checkpoint in `affine4`, and beside it model.gguf in Q4_0, of the same weights."""
     import gguf

@@ -39,6 +39,10 @@ std::optional<ArrayView> view_of(const std::optional<Input>& array) {
 
 using bindings::view_of;
 
+std::optional<DType> dtype_if_named(std::optional<std::string_view> name) {
+  return name ? std::optional(dtype_named(*name)) : std::nullopt;
+}
+
 const detail::Spec& fields(const TensorSpec& spec) { return spec.geometry()->spec; }
 
 void bind_descriptions(nb::module_& m) {
@@ -50,6 +54,12 @@ void bind_descriptions(nb::module_& m) {
       .def_prop_ro("group_size", [](const TensorSpec& s) { return fields(s).group_size; })
       .def_prop_ro("axis", [](const TensorSpec& s) { return fields(s).axis; })
       .def_prop_ro("double_quant", [](const TensorSpec& s) { return fields(s).is_nested(); })
+      .def_prop_ro("scale_dtype",
+                   [](const TensorSpec& s) { return name_of(fields(s).scale_dtype()); })
+      .def_prop_ro(
+          "zero_point",
+          [](const TensorSpec& s) { return fields(s).scales.offset == Offset::kZeroPoint; })
+      .def_prop_ro("ordered", [](const TensorSpec& s) { return fields(s).is_ordered(); })
       .def_prop_ro("layout_version",
                    [](const TensorSpec& s) { return detail::layout_version(fields(s)); })
       .def_prop_ro("slice_lengths",
@@ -69,10 +79,19 @@ void bind_descriptions(nb::module_& m) {
 
 void bind_quantizing(nb::module_& m) {
   nb::class_<QuantizeOptions>(m, "Options")
-      .def(nb::init<std::optional<int64_t>, std::optional<int>, std::string, bool, std::string,
-                    std::string, std::optional<float>>(),
-           "group_size"_a.none(), "axis"_a.none(), "method"_a, "double_quant"_a, "scale_rule"_a,
-           "rounding"_a, "tensor_scale"_a.none());
+      .def(
+          "__init__",
+          [](QuantizeOptions* options, std::optional<int64_t> group_size, std::optional<int> axis,
+             const std::string& method, bool double_quant, const std::string& scale_rule,
+             const std::string& rounding, std::optional<float> tensor_scale,
+             std::optional<std::string_view> scale_dtype, bool zero_point) {
+            new (options)
+                QuantizeOptions{group_size, axis,     method,       double_quant,
+                                scale_rule, rounding, tensor_scale, dtype_if_named(scale_dtype),
+                                zero_point};
+          },
+          "group_size"_a.none(), "axis"_a.none(), "method"_a, "double_quant"_a, "scale_rule"_a,
+          "rounding"_a, "tensor_scale"_a.none(), "scale_dtype"_a.none(), "zero_point"_a);
   m.def(
       "quantize",
       [](const Input& w, std::string_view format, const QuantizeOptions& options) {
@@ -119,14 +138,22 @@ void bind_rows(nb::module_& m) {
       },
       "spec"_a, "storage"_a, "rows"_a);
   m.def(
-      "only_matrix",
-      [](const TensorSpec& spec, const Input& bytes) {
+      "as_piece",
+      [](const TensorSpec& spec, const Input& bytes, bool ordered) {
         return hand_over(unlocked([&] {
           return detail::pack(
-              detail::without_leading_axis(detail::unpack(borrow(spec, bytes).packed())));
+              detail::as_piece(detail::unpack(borrow(spec, bytes).packed()), ordered));
         }));
       },
-      "spec"_a, "storage"_a);
+      "spec"_a, "storage"_a, "ordered"_a);
+  // A matrix and a stack of one are the same bytes.
+  m.def(
+      "spec_of_only_matrix",
+      [](const TensorSpec& spec) {
+        const Array text = detail::spec_record(detail::only_matrix(fields(spec))).finish();
+        return std::string(text.data<char>(), text.size());
+      },
+      "spec"_a);
 }
 
 void bind_layouts(nb::module_& m) {
@@ -166,16 +193,15 @@ void bind_layouts(nb::module_& m) {
       [](std::string_view layout, const std::map<std::string, Input>& arrays,
          const std::string& format, std::optional<int64_t> group_size,
          const std::optional<Shape>& shape, std::optional<std::string_view> dtype,
-         bool swizzled_scales) {
+         bool swizzled_scales, std::optional<int64_t> group_rows) {
         TensorViews tensors;
         for (const auto& [name, array] : arrays) tensors[name] = view_of(array);
-        const ImportOptions options{format, group_size, shape,
-                                    dtype ? std::optional(dtype_named(*dtype)) : std::nullopt,
-                                    swizzled_scales};
+        const ImportOptions options{format,          group_size, shape, dtype_if_named(dtype),
+                                    swizzled_scales, group_rows};
         return hand_over(unlocked([&] { return from_tensors(layout, tensors, options); }));
       },
       "layout"_a, "tensors"_a, "format"_a, "group_size"_a.none(), "shape"_a.none(),
-      "dtype"_a.none(), "swizzled_scales"_a);
+      "dtype"_a.none(), "swizzled_scales"_a, "group_rows"_a.none());
 }
 
 void bind_operations(nb::module_& m) {

@@ -16,13 +16,25 @@
 namespace packmul {
 
 /// Formats of one family are rounded by the same methods.
-enum class Family : uint8_t { kAffine, kInteger, kCodebook, kMx, kNvfp4, kFp8 };
+enum class Family : uint8_t {
+  kAffine,
+  kInteger,
+  kCodebook,
+  kMx,
+  kNvfp4,
+  kFp8,
+  kGgml,        ///< ggml's types that one rule rounds.
+  kGgmlFitted,  ///< And those whose scales have to be looked for.
+};
 
 /// As a group size: one group for the whole axis.
 inline constexpr int64_t kWholeRow = -1;
 
 /// As a super-group: one for the whole tensor, whose multiplier is a float32.
 inline constexpr int64_t kWholeTensor = -1;
+
+/// As a super-group: one for each row, however long.
+inline constexpr int64_t kEachRow = int64_t{1} << 56;
 
 /// How each group's scale and offset are stored. Kernels read this, and never ask for a family.
 struct Scales {

@@ -33,6 +33,8 @@ struct ImportOptions {
   /// What to dequantize to. By default the recorded type, or the scales', or float32.
   std::optional<DType> dtype = std::nullopt;
   bool swizzled_scales = false;
+  /// "fp8" and "compressed-tensors": how many rows share a scale, where scales are of blocks.
+  std::optional<int64_t> group_rows = std::nullopt;
 };
 
 /// Copies codes and scales, unchanged, into `layout`. Throws if it can't hold them.

@@ -28,6 +28,10 @@ struct QuantizeOptions {
   std::string rounding = {};
   /// NVFP4's scale for the whole tensor; 1 means none. By default it is computed.
   std::optional<float> tensor_scale = std::nullopt;
+  /// The float type of an affine, integer or FP8 format's scales, in place of its own.
+  std::optional<DType> scale_dtype = std::nullopt;
+  /// Store an affine format's offsets as integer zero points, of as many bits as its codes.
+  bool zero_point = false;
 };
 
 /// The methods that can round into `format`, its default first.

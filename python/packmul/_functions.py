@@ -18,6 +18,8 @@ def quantize(
     scale_rule: str | None = None,
     rounding: str | None = None,
     tensor_scale: float | None = None,
+    scale_dtype: object = None,
+    zero_point: bool = False,
 ) -> QuantizedTensor:
     """Round a float32, float16 or bfloat16 array into `format`.
 
@@ -30,10 +32,20 @@ def quantize(
             or under method "brevitas" "floor", "ceil" or "round".
         rounding: How method "bitsandbytes" picks 8-bit codes: "nearest" or "grid".
         tensor_scale: nvfp4's scale for the whole array; 1 for none. By default it is computed.
+        scale_dtype: The float type of an affine, integer or fp8 format's scales.
+        zero_point: Store an affine format's offsets as integer zero points, as GPTQ and AWQ do.
     """
     text(format, "quantize: format")
     options = make_options(
-        group_size, axis, method, double_quant, scale_rule, rounding, tensor_scale
+        group_size,
+        axis,
+        method,
+        double_quant,
+        scale_rule,
+        rounding,
+        tensor_scale,
+        scale_dtype,
+        zero_point,
     )
     front = front_of(w)
     return QuantizedTensor(*front.quantize(as_own(front, w, "quantize: w"), format, options))

@@ -82,7 +82,11 @@ def quantize_model(
         for model in _transformers_models(module):
             from packmul._hf.quantizer import adopt
 
-            adopt(model, recipe.to_config() | {"precision": precision})
+            before = getattr(model.config, "quantization_config", None)
+            recorded = recipe.to_config()
+            if getattr(before, "format", recorded["format"]) != recorded["format"]:
+                recorded = {"format": None}  # it is no one recipe's work
+            adopt(model, recorded | {"precision": precision or getattr(before, "precision", None)})
         if obstacles:
             warnings.warn(describe_obstacles(obstacles), stacklevel=2)
     return module

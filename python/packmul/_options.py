@@ -4,6 +4,7 @@ import operator
 from typing import Any, NamedTuple
 
 from packmul import _core
+from packmul._dtypes import float_name
 from packmul._shapes import gmm_shape, parse_spec, tgmm_shape
 
 
@@ -60,6 +61,8 @@ def make_options(
     scale_rule: str | None = None,
     rounding: str | None = None,
     tensor_scale: Any = None,
+    scale_dtype: object = None,
+    zero_point: bool = False,
 ) -> _core.Options:
     return _core.Options(
         None if group_size is None else whole_number(group_size, "quantize: group_size"),
@@ -69,6 +72,8 @@ def make_options(
         text(scale_rule or "", "quantize: scale_rule"),
         text(rounding or "", "quantize: rounding"),
         None if tensor_scale is None else float(tensor_scale),
+        None if scale_dtype is None else float_name(scale_dtype, "quantize: scale_dtype"),
+        bool(zero_point),
     )
 
 

@@ -17,12 +17,15 @@ from packmul._tensor import QuantizedTensor
 
 DEFAULT_FORMAT = "affine4"
 DEFAULT_EMBEDDING_FORMAT = "affine8"
-# The formats in which `search` gave both test models a lower KL divergence: see docs/quality.md.
+# The formats in which `search` gave both test models a lower KL divergence, and then ggml's, where
+# it lowers the weights' error: see docs/quality.md.
 SEARCHED_BY_DEFAULT = (
     *("affine2", "affine3", "affine4", "affine5", "affine6", "affine7", "affine8"),
     *("int2", "int3", "int4", "int5", "int6", "int7", "nf4"),
     *("fp4", "dynamic8", "mxfp4", "mxfp6_e2m3", "mxfp8_e4m3", "mxint4", "mxint8"),
     *("nvfp4", "fp8_e4m3", "fp8_e5m2"),
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
+    *("iq4_nl", "iq4_xs"),
 )
 
 # A router's small errors change which experts run, and it is a tiny share of the bytes.
@@ -55,6 +58,8 @@ class Choice:
     scale_rule: str | None = None
     rounding: str | None = None
     tensor_scale: float | None = None
+    scale_dtype: str | None = None
+    zero_point: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "format", _core.find_format(self.format).name)
@@ -96,6 +101,7 @@ class Recipe:
     skip: Sequence[str] = ()
     overrides: Mapping[str, str | Mapping[str, Any]] = field(default_factory=dict)
     searched: Collection[str] = ()
+    embedding_is_named: bool = False  # by the user, so that no layout's mix changes it
 
     def __post_init__(self) -> None:
         for pattern in self.overrides:
@@ -120,6 +126,12 @@ class Recipe:
         if self.embedding is None:
             return f"no format is set for the {role.value}"
         return self._final(self.embedding)
+
+    def is_named(self, modules: Sequence[str], role: LayerKind | None) -> bool:
+        """Whether the user gave this very weight its format."""
+        if self.embedding_is_named and role in (LayerKind.EMBEDDING, LayerKind.HEAD):
+            return True
+        return any(matches(pattern, modules) for pattern in self.overrides)
 
     def skips(self, modules: Sequence[str]) -> bool:
         return any(matches(pattern, modules) for pattern in self.skip)

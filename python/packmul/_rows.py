@@ -6,6 +6,7 @@ The pieces are taken one at a time, so a generator need never hold two.
 from collections.abc import Iterable, Sequence
 
 from packmul import _core
+from packmul._shapes import parse_spec
 from packmul._tensor import QuantizedTensor
 
 
@@ -23,4 +24,11 @@ def take_rows(q: QuantizedTensor, rows: Sequence[int]) -> QuantizedTensor:
 
 def only_matrix(q: QuantizedTensor) -> QuantizedTensor:
     """The matrix in a stack of one."""
-    return QuantizedTensor(*_core.only_matrix(*q._handle()))
+    return QuantizedTensor(_core.spec_of_only_matrix(parse_spec(q._spec)), q._storage)
+
+
+def as_piece(q: QuantizedTensor, ordered: bool) -> QuantizedTensor:
+    """The same values, ready to join others that have their own tensor scales or act-orders."""
+    if q.format != "nvfp4" and (parse_spec(q._spec).ordered or not ordered):
+        return q
+    return QuantizedTensor(*_core.as_piece(*q._handle(), ordered))

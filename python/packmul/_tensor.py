@@ -122,6 +122,7 @@ def from_tensors(
     dtype: object = None,
     *,
     swizzled_scales: bool = False,
+    group_rows: int | None = None,
 ) -> QuantizedTensor:
     """Read a quantized tensor from a tool's own names and packing: the reverse of `to_tensors`.
 
@@ -129,6 +130,7 @@ def from_tensors(
         format, group_size: For layouts that don't record them.
         shape: Needed where the last group is short.
         dtype: What to dequantize to. By default the recorded type, or the scales', or float32.
+        group_rows: How many rows share a scale, where the layout has scales for blocks.
     """
     spec, storage = _core.from_tensors(
         text(layout, "from_tensors: layout"),
@@ -138,6 +140,7 @@ def from_tensors(
         None if shape is None else [whole_number(n, "from_tensors: a length") for n in shape],
         None if dtype is None else float_name(dtype, "from_tensors: dtype"),
         bool(swizzled_scales),
+        None if group_rows is None else whole_number(group_rows, "from_tensors: group_rows"),
     )
     # A GPU wins over the CPU, and any other front over NumPy's.
     kept = max(

@@ -172,7 +172,7 @@ struct Kernels {
   ByDecoder<FastKernels> fast;
 
   Multiply* multiply_floats;
-  ExpandScales* (*scale_expander)(ScaleType type, Offset offset);
+  ExpandScales* (*scale_expander)(const ScaleCoding& coding, Offset offset);
 
   /// For groups that end inside a span, after which the next span's scales apply.
   /// This scales a tile of bare elements; `weights.scales` has one more entry than there are spans.

@@ -44,7 +44,7 @@ PanelReader::PanelReader(const Packed& packed, const KernelPlan& plan, Reading r
     coding_.added = decoder.constants.nested_offset;
     if (declared.super_group == kWholeTensor) coding_.unit *= decoder.constants.tensor_scale;
   }
-  expand_scales_ = plan.kernels->scale_expander(coding_.type, offset);
+  expand_scales_ = plan.kernels->scale_expander(coding_, offset);
 }
 
 Weights PanelReader::read(Panel panel, int64_t column, int64_t most, Scratch& scratch) const {

@@ -1,4 +1,5 @@
-// Each thread's working memory. Its size is fixed: it never grows with a weight.
+// Each thread's working memory. It holds at most a row of activations, and never grows with a
+// weight.
 #pragma once
 
 #include <array>
@@ -33,6 +34,7 @@ struct alignas(kCacheLine) Scratch {
   std::array<FloatLine, kMostSpans> sampled_offsets;
   std::array<Boundary, kMostSpans> boundaries;
   std::vector<Patch> patches;
+  std::vector<float> moved_row;
 };
 
 inline Weights float_tile(const Scratch::Tile& tile, int64_t depth) {

@@ -75,7 +75,11 @@ void add_nesting(Job& job, const Encoding& outer, const void* scales, const Geom
 }  // namespace
 
 bool can_encode(const Backend& backend, const Encoding& encoding) {
-  return backend.has(Kind::kEncode) && !encoding.method->encoder.file.empty();
+  const Scales& own = encoding.format().scales;
+  const bool usual = own.type == ScaleType::kLikeTensor
+                         ? encoding.spec.scale_dtype() == encoding.spec.dtype
+                         : own == encoding.spec.scales;
+  return backend.has(Kind::kEncode) && !encoding.method->encoder.file.empty() && usual;
 }
 
 const void* add_quantize(Job& job, const DeviceEncoding& how, const ArrayView& w,

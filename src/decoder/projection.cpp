@@ -23,8 +23,14 @@ Projection::Projection(const cpu::Kernels& kernels, std::span<const Linear> line
       const cpu::KernelPlan plan = cpu::choose_plan(
           kernels, weight.geometry(),
           along ? cpu::Direction::kAlongGroups : cpu::Direction::kAcrossGroups, precision);
-      part.packed.emplace(plan, weight);
-      part.span = plan.activation_span();
+      if (!weight.spec().is_ordered()) {
+        part.packed.emplace(plan, weight);
+        part.span = plan.activation_span();
+      } else if (along) {
+        part.ordered = std::make_shared<const cpu::OrderedProduct>(plan, weight);
+      } else {
+        fail("Decoder", "a weight with an order of columns can't be transposed");
+      }
     } else if (linear.transposed) {
       const auto& floats = std::get<ArrayView>(linear.weight);
       part.transposed =
@@ -58,7 +64,11 @@ void Projection::run(std::span<const cpu::Segment> segments, Operands& operands,
   int64_t tasks = 0;
   for (size_t i = 0; i < parts_.size(); ++i) {
     const Part& part = parts_[i];
-    if (part.packed) {
+    if (part.ordered) {
+      part.ordered->run(operands.forms[form_of(0)], segments, output_of(part, 0, out), part.outputs,
+                        operands.ordered);
+      schedules[i].cut({}, part.outputs, inputs_, 1);
+    } else if (part.packed) {
       part.packed->cut(segments, schedules[i]);
     } else {
       schedules[i].cut(segments, part.outputs, inputs_, part.transposed ? cpu::kDenseTileStep : 1);
@@ -72,15 +82,19 @@ void Projection::run(std::span<const cpu::Segment> segments, Operands& operands,
   });
 }
 
+cpu::Output Projection::output_of(const Part& part, int64_t matrix, float* out) const {
+  return {.data = out + part.first_output,
+          .dtype = DType::kFloat32,
+          .columns = part.outputs,
+          .addend = part.bias.empty() ? nullptr : &part.bias[matrix * part.outputs],
+          .stride = outputs_};
+}
+
 void Projection::run_task(const Part& part, const cpu::Task& task, const Operands& operands,
                           float* out) const {
   const cpu::Activations& x = operands.forms[form_of(part.span)];
-  const int64_t first_row = task.segment.matrix * part.outputs;  // of the weight and the bias
-  const cpu::Output output{.data = out + part.first_output,
-                           .dtype = DType::kFloat32,
-                           .columns = part.outputs,
-                           .addend = part.bias.empty() ? nullptr : &part.bias[first_row],
-                           .stride = outputs_};
+  const int64_t first_row = task.segment.matrix * part.outputs;
+  const cpu::Output output = output_of(part, task.segment.matrix, out);
   cpu::run_task(*kernels_, task, output, [&](const cpu::Task&, cpu::Scratch& scratch) {
     if (part.packed) {
       part.packed->accumulate(x, task, scratch);

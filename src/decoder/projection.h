@@ -3,12 +3,13 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "cpu/dense.h"
-#include "cpu/multiply.h"
+#include "cpu/ordered.h"
 #include "decoder/weights.h"
 
 namespace packmul::detail::lm {
@@ -21,6 +22,7 @@ class Projection {
   struct Operands {
     std::array<cpu::Activations, cpu::kSpanChoices + 1> forms;
     std::vector<cpu::Schedule> schedules;
+    cpu::OrderedProduct::Operands ordered;
   };
 
   Projection(const cpu::Kernels& kernels, std::span<const Linear> linears, Precision precision);
@@ -46,11 +48,13 @@ class Projection {
     int64_t first_output;
     int64_t outputs;
     int span = 0;  ///< That its rows are rounded in, or 0.
-    // A float weight that has neither is [outputs, inputs].
+    // A float weight that has none of these is [outputs, inputs].
+    std::shared_ptr<const cpu::OrderedProduct> ordered = nullptr;
     std::optional<cpu::PackedProduct> packed = std::nullopt;
     std::optional<cpu::DenseOperand> transposed = std::nullopt;
   };
 
+  cpu::Output output_of(const Part& part, int64_t matrix, float* out) const;
   void run_task(const Part& part, const cpu::Task& task, const Operands& operands,
                 float* out) const;
 

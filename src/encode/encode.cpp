@@ -1,9 +1,7 @@
 #include "encode/encode.h"
 
-#include <optional>
-
+#include "encode/coded_scales.h"
 #include "encode/groups.h"
-#include "encode/search.h"
 
 namespace packmul::detail {
 namespace {
@@ -20,9 +18,9 @@ namespace {
 }  // namespace
 
 Parts encode(const Encoding& given, const ArrayView& w) {
+  if (given.spec.has_coded_scales()) return encode_super_groups(given, w);
   const Encoding encoding = given.prepared_for(w);
   const Spec& spec = encoding.spec;
-  const ScaleType type = spec.scales.type;
   Encoder* encoder = encoding.method->encoder.function;
   Parts parts(spec);
   parts.constants = encoding.constants;
@@ -41,9 +39,7 @@ Parts encode(const Encoding& given, const ArrayView& w) {
     if (codes != destination) {
       for (int64_t i = 0; i < slice.count; ++i) destination[i * slice.stride] = codes[i];
     }
-    store_scale(type, parts.scales.data(), work.index, scaling.scale);
-    if (spec.format->has_offset())
-      store_scale(type, parts.offsets.data(), work.index, scaling.offset);
+    store_scaling(parts, work.index, {}, scaling);
   });
   return parts;
 }
@@ -69,32 +65,20 @@ Parts encode_by_default(const Encoding& encoding, const ArrayView& w, bool doubl
 void refine_by_search(const Encoding& encoding, const ArrayView& w, GroupRange groups,
                       Parts& parts) {
   const Spec& spec = parts.spec;
-  const ScaleType type = spec.scales.type;
-  const bool has_offset = spec.format->has_offset();
-  const Codebook& nested_book = codebook_of(find_format("dynamic8"));
   Scalings scalings(parts);
   scalings.decoder.constants.tensor_scale = 1;  // an encoder's scale leaves it out
   for_each_group(spec, w, groups, [&](const Work& work) {
     if (!is_finite(work.group)) return;
     const Slice& slice = work.slice;
-    std::optional<NestedScales> nested;
-    if (spec.is_nested()) {
-      nested = {&nested_book, &parts.nested_table,
-                parts.super_scales.data<float>()[work.index / spec.scales.super_group],
-                parts.constants.nested_offset};
-    }
-
+    const Choices choices = choices_for(parts, scalings, work.index);
     uint8_t* codes = parts.codes.data<uint8_t>() + slice.first;
     for (int64_t i = 0; i < slice.count; ++i) work.codes[i] = codes[i * slice.stride];
     const Scaling stored = scalings[work.index];
-    const Scaling found = search(encoding, work.group, stored, work.codes, nested);
+    const Scaling found = search(encoding, work.group, stored, work.codes, choices);
     for (int64_t i = 0; i < slice.count; ++i) codes[i * slice.stride] = work.codes[i];
-    if (!nested) {
-      store_scale(type, parts.scales.data(), work.index, found.scale);
-    } else if (found.scale != stored.scale) {
-      store(parts.scales.data(), work.index, nested->code(found.scale));
+    if (found.scale != stored.scale || found.offset != stored.offset) {
+      store_scaling(parts, work.index, choices, found);
     }
-    if (has_offset) store_scale(type, parts.offsets.data(), work.index, found.offset);
   });
 }
 

@@ -27,7 +27,15 @@ struct Work {
   float* floats;
 };
 
-/// The scale and offset as they will be read back. Throws if one overflows its type.
+/// The scale and offset as they will be read back. An offset that is to be a zero point is whole
+/// steps already.
+inline Scaling as_stored(const Spec& spec, Scaling scaling) {
+  const DType type = spec.scale_dtype();
+  const bool whole = spec.scales.offset == Offset::kZeroPoint;
+  return {round_to(type, scaling.scale), whole ? scaling.offset : round_to(type, scaling.offset)};
+}
+
+/// The same, but it throws if one overflows its type.
 Scaling narrow(std::string_view op, const Spec& spec, const Work& work, Scaling scaling);
 
 /// Calls `visit(work)` for each of `groups`, in parallel.

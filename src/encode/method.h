@@ -127,6 +127,9 @@ Encoder encode_nvfp4_torchao;
 Encoder encode_nvfp4_mlx;
 Encoder encode_brevitas;
 Encoder encode_search;
+Encoder encode_ggml;
+Encoder encode_minmax;
+Encoder encode_fitted;
 
 const Codebook& codebook_of(const Format& format);
 

@@ -47,6 +47,7 @@ const std::vector<Method>& all_methods() {
       {kAffine, "metal", PACKMUL_IN_FILE("affine", encode_affine_metal)},
       {kAffine, "torchao", PACKMUL_IN_FILE("affine", encode_affine_torchao)},
       brevitas(kAffine, {"floor", "ceil", "round"}),
+      {kAffine, "minmax", {encode_minmax}},
       searching(kAffine),
       {kInteger, "absmax", kAbsmax},
       {kInteger, "aqt", PACKMUL_IN_FILE("symmetric", encode_aqt)},
@@ -67,6 +68,10 @@ const std::vector<Method>& all_methods() {
       searching(kNvfp4),
       {kFp8, "absmax", kAbsmax},
       searching(kFp8),
+      {kGgml, "ggml", {encode_ggml}},
+      searching(kGgml),
+      {kGgmlFitted, "fit", {encode_fitted}},
+      searching(kGgmlFitted),
   };
   return all;
 }
@@ -124,20 +129,27 @@ Encoding Encoding::prepared_for(const ArrayView& w) const {
 Encoding make_encoding(std::string_view op, const ArrayView& w, std::string_view format_name,
                        const QuantizeOptions& options) {
   const Format& format = find_format(format_name);
-  const Method& method = find_method(op, format, options.method);
-  Encoding encoding{
-      .spec = make_spec(op, format, w.shape, w.dtype, options.group_size, options.axis),
-      .method = &method,
-      .default_method = &find_method(op, format, ""),
-      .scale_rule = find_scale_rule(op, method, format, options.scale_rule),
-      .allows_nan = format.has_nan_scale(),
-      .constants = {}};
+  Spec spec = make_spec(op, format, w.shape, w.dtype, options.group_size, options.axis);
+  if (options.scale_dtype) set_scale_dtype(op, spec, *options.scale_dtype);
+  if (options.zero_point) set_zero_points(op, spec);
+  validate(op, spec);
+  const Method& usual = find_method(op, format, options.zero_point ? "minmax" : "");
+  const Method& method = options.method.empty() ? usual : find_method(op, format, options.method);
+  if (options.zero_point && &method != &usual && method.refine == nullptr) {
+    fail(op, "zero_point takes the method 'minmax' or 'search', not '", method.name, "'");
+  }
+  Encoding encoding{.spec = std::move(spec),
+                    .method = &method,
+                    .default_method = &usual,
+                    .scale_rule = find_scale_rule(op, method, format, options.scale_rule),
+                    .allows_nan = format.has_nan_scale(),
+                    .constants = {}};
 
-  if (format.element == Element::kListed) {
+  if (format.element == Element::kListed) encoding.codebook = &codebook_of(format);
+  if (format.double_quant) {
     if (!method.takes_rounding && !options.rounding.empty()) {
       fail(op, "method '", method.name, "' takes no rounding");
     }
-    encoding.codebook = &codebook_of(format);
     constexpr std::array<std::string_view, 2> kRoundings{"nearest", "grid"};
     encoding.grid_rounding =
         !options.rounding.empty() && choose(op, "rounding", options.rounding, kRoundings) == 1;

@@ -12,6 +12,7 @@
 
 #include "encode/elements.h"
 #include "encode/entries.h"
+#include "encode/groups.h"
 
 namespace packmul::detail {
 namespace {
@@ -33,7 +34,8 @@ struct Problem {
   const Encoding& encoding;
   const Group& group;
   std::span<const float> weights;
-  const NestedScales* nested;
+  const Choices& choices;
+  bool brief = false;
 };
 
 // Rounds scales or offsets to the nearest that can be stored.
@@ -41,8 +43,12 @@ PACKMUL_INLINE void narrow(const Problem& problem, Lanes& lanes) {
   const auto each = [&](auto nearest) PACKMUL_INLINE_LAMBDA {
     for (float& value : lanes) value = nearest(value);
   };
-  if (const NestedScales* nested = problem.nested) {
-    each([=](float v) { return nested->scale(nested->code(v)); });
+  if (const auto& nested = problem.choices.nested) {
+    each([&](float v) { return nested->scale(nested->code(v)); });
+    return;
+  }
+  if (const auto& multiples = problem.choices.scales) {
+    each([own = *multiples](float v) { return own.nearest(v); });
     return;
   }
   switch (problem.encoding.spec.scales.type) {
@@ -58,13 +64,30 @@ PACKMUL_INLINE void narrow(const Problem& problem, Lanes& lanes) {
   }
 }
 
+PACKMUL_INLINE void narrow_offsets(const Problem& problem, Trials& trials) {
+  const Scales& declared = problem.encoding.spec.scales;
+  if (const auto& multiples = problem.choices.offsets) {
+    const Multiples own = *multiples;
+    for (float& offset : trials.offsets) offset = own.nearest(offset);
+  } else if (declared.offset == Offset::kZeroPoint) {
+    for (int t = 0; t < kLanes; ++t) {
+      const auto zeros = Multiples::of(-trials.scales[t], declared.offset_bits, false);
+      trials.offsets[t] = zeros.nearest(trials.offsets[t]);
+    }
+  } else if (problem.encoding.format().scales.offset == Offset::kCoded) {
+    for (float& offset : trials.offsets) offset = offset < 0 ? offset : 0;  // before they are coded
+  } else {
+    narrow(problem, trials.offsets);
+  }
+}
+
 // One step of Lloyd's method. The errors are those of the new scales with the old scales' codes.
 // Sums are of residuals, not of values, because at 8 bits the difference would be lost to rounding.
 template <bool kHasOffset, class Entries>
 PACKMUL_ALSO_FOR_AVX2 Trials refit(const Problem& problem, Entries entries, Trials from) {
   const float unit = problem.encoding.constants.tensor_scale;
   narrow(problem, from.scales);
-  if constexpr (kHasOffset) narrow(problem, from.offsets);
+  if constexpr (kHasOffset) narrow_offsets(problem, from);
   Lanes scales;
   Lanes inverses;
   for (int t = 0; t < kLanes; ++t) {
@@ -110,7 +133,15 @@ PACKMUL_ALSO_FOR_AVX2 Trials refit(const Problem& problem, Entries entries, Tria
     for (int t = 0; t < kLanes; ++t) {
       to.offsets[t] = from.offsets[t] + (r[t] - (to.scales[t] - scales[t]) * q[t]) / total;
     }
-    narrow(problem, to.offsets);
+    narrow_offsets(problem, to);
+    if (problem.encoding.format().scales.offset == Offset::kCoded) {
+      // An offset that could not go where it should leaves the scale more to do.
+      for (int t = 0; t < kLanes; ++t) {
+        const float change = (qr[t] - (to.offsets[t] - from.offsets[t]) * q[t]) / qq[t];
+        to.scales[t] = qq[t] > 0 ? scales[t] + change : to.scales[t];
+      }
+      narrow(problem, to.scales);
+    }
   }
   for (int t = 0; t < kLanes; ++t) {
     const float ds = to.scales[t] * unit - scales[t];
@@ -151,11 +182,15 @@ Sweep sweep_for(const Problem& problem) {
   const Format& format = problem.encoding.format();
   const float top = format.largest;
   // A float's entries are closer together below its last binade, so its scale may gain by growing.
+  const float clipped = top / (top + 2.5F * steps_worth_clipping(problem.group));
+  const Sweep integers{problem.brief ? 2 : 4, 1, clipped, 1 + 0.5F / (top + 1), true};
   switch (format.family) {
     case Family::kAffine: return {4, 1};
-    case Family::kInteger:
-      return {4, 1, top / (top + 2.5F * steps_worth_clipping(problem.group)), 1 + 0.5F / (top + 1),
-              true};
+    case Family::kInteger: return integers;
+    case Family::kGgml:
+    case Family::kGgmlFitted:
+      if (format.element == Element::kListed) return {2, 1, 0.8F, 1.25F, true};
+      return format.has_offset() ? Sweep{4, 1} : integers;
     case Family::kMx: return {1, 0, 0.5F, 2};
     case Family::kNvfp4: return {1, 0, 0.75F, 1.7F};
     case Family::kFp8: return {2, 0, 1, 2};
@@ -163,7 +198,7 @@ Sweep sweep_for(const Problem& problem) {
   }
   if (format.bits == 8) return {1, 0, 0.97F, 1.03F};
   if (format.name == "fp4") return {2, 0, 0.75F, 1.7F};
-  return {2, 0, 0.8F, 1.55F, problem.nested == nullptr};  // nested scales lie around their mean
+  return {2, 0, 0.8F, 1.55F, !problem.choices.nested};  // nested scales lie around their mean
 }
 
 // Over four rounds, each end of the grid takes 8 places, from half a step outside the values to
@@ -171,7 +206,12 @@ Sweep sweep_for(const Problem& problem) {
 Trials affine_starts(const Problem& problem, int round) {
   const Group& group = problem.group;
   const float steps = problem.encoding.format().largest;
-  const float range = group.high - group.low;
+  // Coded offsets and zero points keep 0.0 within the grid.
+  const Offset kind = problem.encoding.format().scales.offset == Offset::kCoded
+                          ? Offset::kCoded
+                          : problem.encoding.spec.scales.offset;
+  const float low = kind == Offset::kFloat ? group.low : std::min(group.low, 0.0F);
+  const float range = (kind == Offset::kZeroPoint ? std::max(group.high, 0.0F) : group.high) - low;
   const float reach = range * std::min(steps_worth_clipping(group) / steps, 0.4F);
   const auto inward = [=](int place) { return reach * (static_cast<float>(place) - 2.7F) / 5.4F; };
   Trials trials;
@@ -179,7 +219,7 @@ Trials affine_starts(const Problem& problem, int round) {
     const float below = inward(t % 4 + round % 2 * 4);
     const float above = inward(t / 4 + round / 2 * 4);
     trials.scales[t] = (range - below - above) / steps;
-    trials.offsets[t] = group.low + below;
+    trials.offsets[t] = low + below;
   }
   return trials;
 }
@@ -261,27 +301,19 @@ void favour_outliers(const Group& group, std::span<float> weights) {
   }
 }
 
-Scaling round_by_best(const Problem& problem, uint8_t* codes) {
-  const Encoding& encoding = problem.encoding;
-  return with_entries(encoding, [&]<class Entries>(const Entries entries) {
-    Scaling best{};
+Scaling best_scaling(const Problem& problem) {
+  return with_entries(problem.encoding, [&]<class Entries>(const Entries entries) {
     if constexpr (std::is_same_v<Entries, IntegerEntries>) {
-      best = encoding.format().has_offset() ? best_scaling<true>(problem, entries)
-                                            : best_scaling<false>(problem, entries);
-    } else {
-      best = best_scaling<false>(problem, entries);
+      if (problem.encoding.format().has_offset()) return best_scaling<true>(problem, entries);
     }
-    const float inverse = 1 / (best.scale * encoding.constants.tensor_scale);
-    std::transform(problem.group.values.begin(), problem.group.values.end(), codes,
-                   [=](float w) { return entries.code((w - best.offset) * inverse); });
-    return best;
+    return best_scaling<false>(problem, entries);
   });
 }
 
 }  // namespace
 
 Scaling search(const Encoding& encoding, const Group& group, Scaling stored, uint8_t* codes,
-               const std::optional<NestedScales>& nested) {
+               const Choices& choices) {
   // A scale that overflowed is the caller's to report.
   if (group.amax == 0 || std::isinf(stored.scale) || std::isinf(stored.offset)) return stored;
   const Importance& importance = encoding.importance;
@@ -290,12 +322,13 @@ Scaling search(const Encoding& encoding, const Group& group, Scaling stored, uin
     importance.read({group.first, std::ssize(weights)}, weights.data());
   }
   if (!importance.measured) favour_outliers(group, weights);
-  const Problem problem{encoding, group, weights, nested ? &*nested : nullptr};
+  const Problem problem{encoding, group, weights, choices};
 
   constexpr int kAttempts = 3;
   std::vector<uint8_t> new_codes(weights.size());
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    const Scaling found = round_by_best(problem, new_codes.data());
+    const Scaling found = best_scaling(problem);
+    round_under(encoding, group, found, new_codes.data());
     const Errors before = errors_of(problem, stored, codes);
     const Errors after = errors_of(problem, found, new_codes.data());
     if (!(after.weighted < before.weighted)) break;
@@ -309,11 +342,31 @@ Scaling search(const Encoding& encoding, const Group& group, Scaling stored, uin
   return stored;
 }
 
+Scaling fit(const Encoding& encoding, const Group& group) {
+  if (group.amax == 0) return {0};
+  const std::vector<float> weights(group.values.size(), 1);
+  const Scaling found = best_scaling({encoding, group, weights, {}, true});
+  if (!std::isnan(found.scale + found.offset)) return found;
+  return {group.amax / encoding.format().largest};  // every trial overflowed, and so will this
+}
+
+void round_under(const Encoding& encoding, const Group& group, Scaling scaling, uint8_t* codes) {
+  const float inverse = 1 / (scaling.scale * encoding.constants.tensor_scale);
+  with_entries(encoding, [&](const auto entries) {
+    std::transform(group.values.begin(), group.values.end(), codes,
+                   [=](float w) { return entries.code((w - scaling.offset) * inverse); });
+  });
+}
+
+Scaling encode_fitted(const Encoding& encoding, const Group& group, uint8_t* codes) {
+  const Scaling found = fit(encoding, group);
+  round_under(encoding, group, found, codes);
+  return found;
+}
+
 Scaling encode_search(const Encoding& encoding, const Group& group, uint8_t* codes) {
   const Scaling usual = encoding.default_method->encoder.function(encoding, group, codes);
-  const DType type = encoding.spec.scale_dtype();
-  return search(encoding, group, {round_to(type, usual.scale), round_to(type, usual.offset)},
-                codes);
+  return search(encoding, group, as_stored(encoding.spec, usual), codes);
 }
 
 }  // namespace packmul::detail

@@ -1,6 +1,7 @@
 // Our own method: looking for the scale and offset that suit a group best.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -19,9 +20,47 @@ struct NestedScales {
   float offset;
 };
 
+/// The multiples of a step that an integer of some bits can name.
+struct Multiples {
+  static Multiples of(float step, int bits, bool is_signed) {
+    const auto count = static_cast<float>(1 << bits);
+    return {step, is_signed ? -count / 2 : 0, (is_signed ? count / 2 : count) - 1};
+  }
+
+  /// A step of 0 gives `low`. This has no branches, so that loops over it vectorize.
+  float count(float value) const {
+    constexpr float kRounder = 1.5F * power_of_two(23);
+    const float ratio = value / step;
+    const float above = ratio > low ? ratio : low;
+    return ((above < high ? above : high) + kRounder) - kRounder;
+  }
+  float nearest(float value) const { return count(value) * step; }
+  /// In two's complement.
+  uint8_t code(float value) const {
+    return static_cast<uint8_t>(static_cast<int>(count(value)) & static_cast<int>(high - low));
+  }
+
+  float step;
+  float low;
+  float high;
+};
+
+/// What the scales that a group shares with others leave it to choose among.
+struct Choices {
+  std::optional<NestedScales> nested = std::nullopt;
+  std::optional<Multiples> scales = std::nullopt;
+  std::optional<Multiples> offsets = std::nullopt;
+};
+
 /// Improves on a group's `codes` and `stored` scaling, or leaves them. The result is storable as
 /// is. Unless the encoding's importance was measured, the plain sum of squared errors never rises.
 Scaling search(const Encoding& encoding, const Group& group, Scaling stored, uint8_t* codes,
-               const std::optional<NestedScales>& nested = std::nullopt);
+               const Choices& choices = {});
+
+/// The scaling with the least plain squared error that a short search finds.
+Scaling fit(const Encoding& encoding, const Group& group);
+
+/// The nearest codes under `scaling`.
+void round_under(const Encoding& encoding, const Group& group, Scaling scaling, uint8_t* codes);
 
 }  // namespace packmul::detail

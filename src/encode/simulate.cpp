@@ -1,10 +1,35 @@
 #include "encode/simulate.h"
 
+#include "encode/encode.h"
 #include "encode/groups.h"
 
 namespace packmul::detail {
+namespace {
+
+// Groups that share a super scale can't be rounded one at a time.
+void simulate_whole(Encoding encoding, const ArrayView& x, void* out) {
+  encoding.allows_nan = true;
+  const Parts parts = encode(encoding, x);
+  const Scalings scalings(parts);
+  for_each_group(encoding.spec, x, [&](const Work& work) {
+    const Scaling scaling = is_finite(work.group) ? scalings[work.index] : Scaling{kNaN};
+    const uint8_t* codes = parts.codes.data<uint8_t>() + work.slice.first;
+    for (int64_t i = 0; i < work.slice.count; ++i) {
+      work.floats[i] = decode(parts.table[codes[i * work.slice.stride]], scaling,
+                              encoding.format().has_offset());
+    }
+    saturate(x.dtype, work.floats, work.slice.count);
+    write_floats(out, x.dtype, work.slice, work.floats);
+  });
+}
+
+}  // namespace
 
 void simulate(const Encoding& given, const ArrayView& x, void* out) {
+  if (given.spec.has_coded_scales()) {
+    simulate_whole(given, x, out);
+    return;
+  }
   const Encoding encoding = given.prepared_for(x);
   const Format& format = encoding.format();
   Encoder* encoder = encoding.method->simulating().function;

@@ -19,6 +19,11 @@ constexpr std::array<uint32_t, 16> kNf4Bits{
 // In twelfths. This is not E2M1: the order and the smallest step differ.
 constexpr std::array<float, 8> kFp4Magnitudes{0, 0.0625F, 8, 12, 4, 6, 2, 3};
 
+constexpr std::array<float, 16> kIq4{-127, -104, -83, -65, -49, -35, -22, -10,
+                                     1,    13,   25,  38,  53,  69,  89,  113};
+
+float iq4_entry(int code) { return kIq4[code]; }
+
 float nf4_entry(int code) { return detail::from_bits(kNf4Bits[code]); }
 
 float fp4_entry(int code) {
@@ -91,6 +96,34 @@ Format minifloat(std::string name, Kind kind, int exponent_bits, int fraction_bi
   return format;
 }
 
+// The K-quants and iq4_xs code their scales under a float16 for each 256 values.
+std::vector<Format> declare_ggml() {
+  using enum ScaleType;
+  constexpr Kind kScaled{Family::kGgml, 32, {.type = kFloat16}};
+  constexpr Kind kShifted{Family::kGgml, 32, {.type = kFloat16, .offset = Offset::kFloat}};
+  const auto symmetric = [](int64_t group, int bits) {
+    return Kind{Family::kGgmlFitted, group, {kSigned, bits, 256 / group, kFloat16}};
+  };
+  const auto with_minimums = [](int64_t group, int bits) {
+    return Kind{
+        Family::kGgmlFitted, group, {kUnsigned, bits, 256 / group, kFloat16, Offset::kCoded, bits}};
+  };
+  return {
+      signed_integer("q4_0", kScaled, 4, 1),
+      unsigned_integer("q4_1", kShifted, 4),
+      signed_integer("q5_0", kScaled, 5, 1),
+      unsigned_integer("q5_1", kShifted, 5),
+      signed_integer("q8_0", kScaled, 8, 1),
+      unsigned_integer("q2_k", with_minimums(16, 4), 2),
+      signed_integer("q3_k", symmetric(16, 6), 3, 1),
+      unsigned_integer("q4_k", with_minimums(32, 6), 4),
+      unsigned_integer("q5_k", with_minimums(32, 6), 5),
+      signed_integer("q6_k", symmetric(16, 8), 6, 1),
+      declare("iq4_nl", {Family::kGgmlFitted, 32, kScaled.scales}, Element::kListed, 4, iq4_entry),
+      declare("iq4_xs", symmetric(32, 6), Element::kListed, 4, iq4_entry),
+  };
+}
+
 std::vector<Format> declare_all() {
   using enum ScaleType;
   constexpr Kind kAffine{Family::kAffine, 64, {.type = kLikeTensor, .offset = Offset::kFloat}};
@@ -122,6 +155,7 @@ std::vector<Format> declare_all() {
                             minifloat("fp8_e4m3", kFp8, 4, 3),
                             minifloat("fp8_e5m2", kFp8, 5, 2),
                         });
+  for (Format& format : declare_ggml()) all.push_back(std::move(format));
   return all;
 }
 

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
+
+#include "base/check.h"
+#include "base/threads.h"
 
 namespace packmul::detail {
 
@@ -23,6 +27,7 @@ Parts::Parts(Spec spec_in, Array codes_in)
       offsets(allocate_field(spec, Field::kOffsets)),
       super_scales(allocate_field(spec, Field::kSuperScales)),
       super_offsets(allocate_field(spec, Field::kSuperOffsets)),
+      places(DType::kInt32, spec.places_shape()),
       table(spec.format->table),
       nested_table(dynamic_table()) {}
 
@@ -39,6 +44,35 @@ Array signed_codes(const Parts& parts) {
   return extended;
 }
 
+Array codes_in_order(const Parts& parts) {
+  if (!parts.spec.is_ordered()) return parts.codes;
+  const Array codes(DType::kUInt8, parts.spec.shape);
+  const int64_t columns = parts.spec.shape.back();
+  parallel_ranges(columns > 0 ? codes.size() / columns : 0, columns, [&](int64_t row, int64_t end) {
+    for (; row < end; ++row) {
+      const int32_t* places =
+          parts.places.data<int32_t>() + row / parts.spec.section_rows * columns;
+      const uint8_t* held = parts.codes.data<uint8_t>() + row * columns;
+      std::transform(places, places + columns, codes.data<uint8_t>() + row * columns,
+                     [=](int32_t place) { return held[place]; });
+    }
+  });
+  return codes;
+}
+
+void check_places(std::string_view op, const Parts& parts) {
+  const int64_t columns = parts.spec.shape.back();
+  for (int64_t first = 0; first < parts.places.size(); first += columns) {
+    std::vector<bool> taken(columns);
+    for (const int32_t place : std::span(parts.places.data<int32_t>() + first, columns)) {
+      if (place < 0 || place >= columns || taken[place]) {
+        fail(op, "an order must hold each of ", columns, " columns once, but has a stray ", place);
+      }
+      taken[place] = true;
+    }
+  }
+}
+
 const Table& dynamic_table() {
   static const Table& table = find_format("dynamic8").table;
   return table;
@@ -51,16 +85,18 @@ Scalings::Scalings(const Parts& parts)
       scale_bytes_(size_of(parts.scales.dtype())),
       offset_bytes_(size_of(parts.offsets.dtype())) {}
 
-void Scalings::read_super_group(int64_t group, StoredScaling& stored) const {
+int64_t Scalings::super_group_of(int64_t group) const {
   const int64_t size = decoder.declared.super_group;
-  int64_t index = group / size;
-  if (!parts_.spec.is_nested()) {
-    const int64_t line = group / grouping_.inner;
-    const int64_t per_line = ceil_div(grouping_.per_line, size);
-    index = (line / grouping_.per_line * per_line + line % grouping_.per_line / size) *
-                grouping_.inner +
-            group % grouping_.inner;
-  }
+  if (parts_.spec.is_nested()) return group / size;
+  const int64_t line = group / grouping_.inner;
+  const int64_t per_line = ceil_div(grouping_.per_line, size);
+  return (line / grouping_.per_line * per_line + line % grouping_.per_line / size) *
+             grouping_.inner +
+         group % grouping_.inner;
+}
+
+void Scalings::read_super_group(int64_t group, StoredScaling& stored) const {
+  const int64_t index = super_group_of(group);
   const int64_t bytes = size_of(parts_.super_scales.dtype());
   stored.super_scale = load_bits(parts_.super_scales.data(), bytes, index);
   if (decoder.declared.offset == Offset::kCoded) {

@@ -26,6 +26,8 @@ struct Parts {
   Array offsets;
   Array super_scales;
   Array super_offsets;
+  /// int32, in `spec.places_shape()`: where each column is held. Codes and scales are as held.
+  Array places;
   Constants constants;
   Table table;
   Table nested_table;
@@ -33,6 +35,21 @@ struct Parts {
 
 /// The codes of a signed format, extended to int8.
 Array signed_codes(const Parts& parts);
+
+/// Element `index` of the tensor, as an index of its codes.
+inline int64_t held_index(const Parts& parts, int64_t index) {
+  if (!parts.spec.is_ordered()) return index;
+  const int64_t columns = parts.spec.shape.back();
+  const int64_t row = index / columns;
+  const int32_t* places = parts.places.data<int32_t>() + row / parts.spec.section_rows * columns;
+  return row * columns + places[index % columns];
+}
+
+/// The codes in the tensor's own order.
+Array codes_in_order(const Parts& parts);
+
+/// Throws unless each section's places are its columns, once each.
+void check_places(std::string_view op, const Parts& parts);
 
 /// Element `index` of an array whose elements are 1, 2 or 4 `bytes`.
 inline uint32_t load_bits(const void* array, int64_t bytes, int64_t index) {
@@ -65,6 +82,9 @@ class Scalings {
     if (declared.super_group > 0) read_super_group(group, stored);
     return decoder(stored);
   }
+
+  /// The index of a group's super scale.
+  int64_t super_group_of(int64_t group) const;
 
   ScaleDecoder decoder;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace packmul::detail {
 namespace {
@@ -32,12 +33,18 @@ Parts random_parts(const Spec& spec, std::minstd_rand& random) {
     return std::isfinite(format.table[code]) ? code : uint8_t{1};
   });
   const float step = 1 / format.largest;
-  if (format.has_tensor_scale()) parts.constants = {.tensor_scale = 0.75F, .tensor_range = 1};
+  if (spec.has_tensor_scale()) parts.constants = {.tensor_scale = 0.75F, .tensor_range = 1};
   if (spec.is_nested()) parts.constants.nested_offset = step;
   fill(parts, Field::kScales, step, random);
   fill(parts, Field::kOffsets, -0.5F, random);
-  fill(parts, Field::kSuperScales, step * power_of_two(-scales.bits), random);
+  const bool by_row = scales.super_group == kEachRow;
+  fill(parts, Field::kSuperScales, by_row ? 1 : step * power_of_two(-scales.bits), random);
   fill(parts, Field::kSuperOffsets, power_of_two(-scales.offset_bits), random);
+  for (int64_t first = 0; first < parts.places.size(); first += spec.shape.back()) {
+    const std::span places(parts.places.data<int32_t>() + first, spec.shape.back());
+    std::iota(places.begin(), places.end(), 0);
+    std::shuffle(places.begin(), places.end(), random);
+  }
   return parts;
 }
 

@@ -20,8 +20,9 @@ inline std::vector<Weight> dequantize(const Parts& parts) {
   const bool has_offset = parts.spec.format->has_offset();
   std::vector<Weight> weights(parts.codes.size());
   for (int64_t i = 0; i < std::ssize(weights); ++i) {
-    const Scaling scaling = scalings[grouping.group_of(i)];
-    const float entry = parts.table[parts.codes.data<uint8_t>()[i]];
+    const int64_t held = held_index(parts, i);
+    const Scaling scaling = scalings[grouping.group_of(held)];
+    const float entry = parts.table[parts.codes.data<uint8_t>()[held]];
     weights[i] = {decode(entry, scaling, has_offset),
                   std::abs(double{entry} * scaling.scale) + std::abs(scaling.offset)};
   }

@@ -1,5 +1,6 @@
 #include "format/rows.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <numeric>
@@ -24,6 +25,9 @@ Parts like(const Parts& parts, const Spec& spec, Array codes) {
   made.constants.nested_offset = spec.is_nested() ? parts.constants.nested_offset : 0;
   made.table = parts.table;
   if (spec.is_nested()) made.nested_table = parts.nested_table;
+  if (made.places.shape() == parts.places.shape()) {
+    copy_bytes(made.places.data(), parts.places.data(), made.places.nbytes());
+  }
   return made;
 }
 
@@ -55,23 +59,40 @@ void copy_rows(const Parts& from, int64_t first, int64_t count, const Parts& to,
   }
 }
 
+// The orders that go with `count` indices of the first axis, which are whole sections.
+void copy_places(const Parts& from, int64_t first, int64_t count, const Parts& to, int64_t at) {
+  if (count == 0) return;
+  const int64_t bytes = from.places.nbytes();
+  const int64_t unit = from.spec.shape.size() == 2 ? from.spec.section_rows : 1;
+  if (bytes == 0) return;
+  const int64_t each = bytes / (from.spec.shape[0] / unit);
+  copy_bytes(to.places.data() + at / unit * each, from.places.data() + first / unit * each,
+             count / unit * each);
+}
+
 Parts with_length(std::string_view op, const Parts& parts, int64_t length) {
   const Spec spec = spec_of_rows(op, parts.spec, length);
   return like(parts, spec, Array(DType::kUInt8, spec.shape));
 }
 
-// `spec` differs only by axes of length 1.
-Parts relabelled(Parts parts, const Spec& spec) {
-  parts.spec = spec;
-  const auto relabel = [](Array& array, const Shape& shape) {
-    array = array.relabel(array.dtype(), shape);
+// Rows of an ordered matrix keep their order of columns, and so must all be in one.
+Parts take_ordered_rows(const Parts& from, std::span<const int64_t> rows) {
+  const int64_t bytes = from.spec.shape[1] * int64_t{sizeof(int32_t)};
+  const auto order_of = [&](int64_t row) {
+    return std::span(from.places.data() + row / from.spec.section_rows * bytes, bytes);
   };
-  relabel(parts.codes, spec.shape);
-  relabel(parts.scales, spec.numbers(Field::kScales).shape);
-  relabel(parts.offsets, spec.numbers(Field::kOffsets).shape);
-  relabel(parts.super_scales, spec.numbers(Field::kSuperScales).shape);
-  relabel(parts.super_offsets, spec.numbers(Field::kSuperOffsets).shape);
-  return parts;
+  Spec spec = from.spec;
+  spec.shape[0] = spec.section_rows = std::ssize(rows);
+  Parts taken = like(from, spec, Array(DType::kUInt8, spec.shape));
+  for (int64_t i = 0; i < std::ssize(rows); ++i) {
+    const bool same_section = rows[i] / from.spec.section_rows == rows[0] / from.spec.section_rows;
+    if (!same_section && !std::ranges::equal(order_of(rows[i]), order_of(rows[0]))) {
+      fail("take_rows", "rows ", rows[0], " and ", rows[i], " have different orders of columns");
+    }
+    copy_rows(from, rows[i], 1, taken, i);
+  }
+  if (!rows.empty()) copy_bytes(taken.places.data(), order_of(rows[0]).data(), bytes);
+  return taken;
 }
 
 }  // namespace
@@ -100,27 +121,60 @@ Spec with_leading_axis(Spec spec) {
 }
 
 Parts with_leading_axis(const Parts& parts) {
-  return relabelled(parts, with_leading_axis(parts.spec));
+  Parts stacked = parts;
+  const Spec& spec = stacked.spec = with_leading_axis(parts.spec);
+  const auto relabel = [](Array& array, const Shape& shape) {
+    array = array.relabel(array.dtype(), shape);
+  };
+  relabel(stacked.codes, spec.shape);
+  relabel(stacked.places, spec.places_shape());
+  relabel(stacked.scales, spec.numbers(Field::kScales).shape);
+  relabel(stacked.offsets, spec.numbers(Field::kOffsets).shape);
+  relabel(stacked.super_scales, spec.numbers(Field::kSuperScales).shape);
+  relabel(stacked.super_offsets, spec.numbers(Field::kSuperOffsets).shape);
+  return stacked;
 }
 
-Parts without_leading_axis(const Parts& parts) {
-  Spec spec = parts.spec;
-  if (spec.shape.size() < 2 || spec.shape[0] != 1 || spec.axis == 0) {
+Spec only_matrix(Spec spec) {
+  if (spec.shape.size() != 3 || spec.shape[0] != 1 || spec.axis == 0) {
     fail("unstack", "shape ", spec.shape, " is not a stack of one with groups of its own");
   }
   spec.shape.erase(spec.shape.begin());
   if (spec.axis) --*spec.axis;
-  return relabelled(parts, spec);
+  return spec;
+}
+
+Parts as_piece(const Parts& parts, bool ordered) {
+  Parts piece = parts;
+  Spec& spec = piece.spec;
+  if (spec.has_tensor_scale() && spec.axis) {
+    set_row_scales("stack", spec);
+    piece.super_scales = Array(DType::kFloat32, spec.numbers(Field::kSuperScales).shape);
+    std::fill_n(piece.super_scales.data<float>(), piece.super_scales.size(),
+                parts.constants.tensor_scale);
+    piece.constants = {};
+  }
+  if (ordered && !spec.is_ordered() && spec.shape.size() == 2) {
+    spec.section_rows = spec.shape[0];
+    piece.places = Array(DType::kInt32, spec.places_shape());
+    std::iota(piece.places.data<int32_t>(), piece.places.data<int32_t>() + piece.places.size(), 0);
+  }
+  validate("stack", spec);
+  return piece;
 }
 
 Parts take_rows(const Parts& parts, std::span<const int64_t> rows) {
   const Parts from = by_row("take_rows", parts);
+  for (const int64_t row : rows) {
+    if (row < 0 || row >= from.spec.shape[0]) {
+      fail("take_rows", "row ", row, " is out of range for shape ", from.spec.shape);
+    }
+  }
+  if (from.spec.is_ordered() && from.spec.shape.size() == 2) return take_ordered_rows(from, rows);
   Parts taken = with_length("take_rows", from, std::ssize(rows));
   for (int64_t i = 0; i < std::ssize(rows); ++i) {
-    if (rows[i] < 0 || rows[i] >= from.spec.shape[0]) {
-      fail("take_rows", "row ", rows[i], " is out of range for shape ", from.spec.shape);
-    }
     copy_rows(from, rows[i], 1, taken, i);
+    copy_places(from, rows[i], 1, taken, i);
   }
   return taken;
 }
@@ -137,6 +191,7 @@ Parts concatenate(std::span<const Parts> pieces) {
   int64_t at = 0;
   for (const Parts& piece : pieces) {
     copy_rows(by_row("concatenate", piece), 0, piece.spec.shape[0], whole, at);
+    copy_places(piece, 0, piece.spec.shape[0], whole, at);
     at += piece.spec.shape[0];
   }
   return whole;
@@ -147,7 +202,9 @@ void check_joinable(const Heading& a, const Heading& b) {
   if (spec_of_rows(kOp, a.spec, 0) != spec_of_rows(kOp, b.spec, 0)) {
     const auto describe = [](const Spec& spec) {
       return concat(spec.format->name, " of shape ", spec.shape, " from ", spec.dtype,
-                    ", in groups of ", spec.group_size, " with ", spec.scale_dtype(), " scales");
+                    ", in groups of ", spec.group_size, " with ", spec.scale_dtype(), " scales",
+                    spec.scales.offset == Offset::kZeroPoint ? " and zero points" : "",
+                    spec.is_ordered() ? " in an order of their own" : "");
     };
     fail(kOp, "the pieces are packed differently: ", describe(a.spec), ", and ", describe(b.spec));
   }

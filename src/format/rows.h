@@ -16,7 +16,13 @@ Spec spec_of_rows(std::string_view op, const Spec& spec, int64_t length);
 /// The same tensor, as the only index of a new first axis.
 Spec with_leading_axis(Spec spec);
 Parts with_leading_axis(const Parts& parts);
-Parts without_leading_axis(const Parts& parts);
+
+/// The matrix in a stack of one.
+Spec only_matrix(Spec spec);
+
+/// The same values, with nothing that would keep them from joining others of their format: a
+/// tensor scale goes to each row, and if `ordered`, the columns get an order unless they have one.
+Parts as_piece(const Parts& parts, bool ordered);
 
 /// Indices may repeat, and come in any order.
 Parts take_rows(const Parts& parts, std::span<const int64_t> rows);

@@ -43,7 +43,23 @@ bool is_readable(const Spec& spec) {
   if (is_float(dtype_of(scales.type))) {
     return scales.super_group == 0 && scales.offset != Offset::kCoded;
   }
+  if (scales.super_group == kEachRow) return spec.axis && scales.type == ScaleType::kE4M3;
   return spec.is_nested() || (scales == spec.format->scales && spec.format->has_nan_scale());
+}
+
+// Kernels take sixteen rows at a time, all in one order.
+void check_sections(std::string_view op, const Spec& spec) {
+  const auto rank = std::ssize(spec.shape);
+  if (rank < 2 || rank > 3 || spec.axis != rank - 1 || spec.is_nested() ||
+      spec.shape.back() > INT32_MAX) {
+    fail(op, "only a matrix or a stack, with groups along its rows, can have an order of columns");
+  }
+  const int64_t rows = spec.shape[rank - 2];
+  const int64_t each = spec.section_rows;
+  if (each < 1 || rows % each != 0 || (each < rows && each % 16 != 0)) {
+    fail(op, "the parts of a matrix that have their own orders of columns must be equal multiples ",
+         "of 16 rows, not ", each, " of ", rows);
+  }
 }
 
 int resolve_axis(std::string_view op, int axis, const Shape& shape) {
@@ -80,6 +96,34 @@ void nest(std::string_view op, Spec& spec, int64_t size) {
   }
   spec.scales = *spec.format->double_quant;
   spec.scales.super_group = size;
+}
+
+void set_scale_dtype(std::string_view op, Spec& spec, DType dtype) {
+  const Family family = spec.format->family;
+  if (family != Family::kAffine && family != Family::kInteger && family != Family::kFp8) {
+    fail(op, "scale_dtype is for the affine, integer and fp8 formats, not ", spec.format->name);
+  }
+  spec.scales.type = scale_type_of(op, dtype);
+}
+
+void set_zero_points(std::string_view op, Spec& spec) {
+  if (spec.format->family != Family::kAffine) {
+    fail(op, "zero_point is for the affine formats, not ", spec.format->name);
+  }
+  spec.scales.offset = Offset::kZeroPoint;
+  spec.scales.offset_bits = spec.format->bits;
+}
+
+void set_row_scales(std::string_view op, Spec& spec) {
+  if (!spec.format->has_tensor_scale()) fail(op, spec.format->name, " has no tensor scale");
+  spec.scales.super_group = kEachRow;
+}
+
+Shape Spec::places_shape() const {
+  if (!is_ordered()) return {0};
+  Shape lengths = shape;
+  lengths.rbegin()[1] /= section_rows;
+  return lengths;
 }
 
 DType Spec::scale_dtype() const { return dtype_of(scales.type); }
@@ -143,6 +187,11 @@ void validate(std::string_view op, const Spec& spec) {
       (spec.own_nested_table && !spec.is_nested())) {
     fail(op, "only dynamic8 codes and nested scales can have a table of their own");
   }
+  if (!spec.axis && (spec.has_coded_scales() || spec.scales.offset == Offset::kZeroPoint)) {
+    fail(op, spec.has_coded_scales() ? format.name : "zero_point",
+         " needs groups along an axis, not over the flattened tensor");
+  }
+  if (spec.section_rows != 0) check_sections(op, spec);
   if (!is_readable(spec)) fail(op, "no kernel reads the scales declared for ", format.name);
 }
 

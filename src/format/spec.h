@@ -39,11 +39,21 @@ struct Spec {
   /// from ours. bitsandbytes' has changed in the last place between releases.
   bool own_table = false;
   bool own_nested_table = false;
+  /// If not 0, a group's columns are not neighbours, as under GPTQ's act-order. Each *section* of
+  /// so many rows then holds its columns in an order of its own, in which they are.
+  int64_t section_rows = 0;
 
   bool operator==(const Spec&) const = default;
 
   /// Whether it is double-quantized.
   bool is_nested() const { return scales.type == ScaleType::kDynamic8; }
+  bool is_ordered() const { return section_rows > 0; }
+  bool has_tensor_scale() const { return scales.super_group == kWholeTensor; }
+  bool has_coded_scales() const {
+    return scales.type == ScaleType::kUnsigned || scales.type == ScaleType::kSigned;
+  }
+  /// The tensor's shape with the count of sections for its rows, or {0} if it has none.
+  Shape places_shape() const;
   DType scale_dtype() const;
   /// The tensor's shape with the count of groups on the axis, or just that count.
   Shape scale_shape() const;
@@ -61,6 +71,15 @@ ScaleType scale_type_of(std::string_view op, DType dtype);
 
 /// Gives `spec` its format's double quantization, in super-groups of `size`.
 void nest(std::string_view op, Spec& spec, int64_t size);
+
+/// Gives `spec` scales of a float type. Only some formats have a choice.
+void set_scale_dtype(std::string_view op, Spec& spec, DType dtype);
+
+/// Gives an affine `spec` integer zero points for its offsets.
+void set_zero_points(std::string_view op, Spec& spec);
+
+/// Gives each row of `spec` a tensor scale of its own.
+void set_row_scales(std::string_view op, Spec& spec);
 
 /// A spec with the format's usual scales. It resolves a negative axis, `kWholeRow` and defaults.
 Spec make_spec(std::string_view op, const Format& format, Shape shape, DType dtype,

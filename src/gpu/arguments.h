@@ -46,6 +46,8 @@ struct WeightArguments {
   FieldArguments super_scales;
   FieldArguments super_offsets;
   int64_t codes_at;
+  int64_t places_at;
+  int64_t section_rows;
 };
 
 /// A plain array.

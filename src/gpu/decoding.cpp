@@ -40,7 +40,9 @@ WeightArguments describe_weight(const Geometry& geometry) {
           .offsets = field(Field::kOffsets),
           .super_scales = field(Field::kSuperScales),
           .super_offsets = field(Field::kSuperOffsets),
-          .codes_at = geometry.codes_at};
+          .codes_at = geometry.codes_at,
+          .places_at = geometry.places_at,
+          .section_rows = spec.section_rows};
 }
 
 void add_dequantize(Job& job, Resident weight, const MutableArrayView& out) {

@@ -17,7 +17,11 @@ struct Resident {
   Variant variant(Kind kind, DType dtype = DType::kFloat32) const {
     Scales scales = spec().scales;
     scales.super_group = std::min<int64_t>(scales.super_group, 1);
-    return {kind, spec().format, scales, dtype};
+    return {.kind = kind,
+            .format = spec().format,
+            .scales = scales,
+            .dtype = dtype,
+            .ordered = spec().is_ordered()};
   }
 };
 

@@ -43,7 +43,8 @@ Route choose_route(const Problem& problem, std::optional<Kind> wanted) {
   const Geometry& geometry = *problem.geometry;
   const Backend& backend = *problem.backend;
   const int span = geometry.group_alignment();
-  const bool direct = problem.along && span >= 16 && geometry.columns <= kLongestDirectRow;
+  const bool direct = problem.along && span >= 16 && geometry.columns <= kLongestDirectRow &&
+                      !geometry.spec.is_ordered();
   const bool halves = backend.has(Kind::kFragments) && problem.dtype != DType::kFloat32;
   const bool vectors = problem.aligned && geometry.columns % 8 == 0;
   const auto [least, most] = std::minmax({geometry.rows, geometry.columns, problem.rows});
@@ -71,7 +72,9 @@ Route choose_route(const Problem& problem, std::optional<Kind> wanted) {
       kind == Kind::kRows
           ? Route{kind, problem.dtype, rows <= 1 ? 1 : 4, std::min(span, kBlock)}
           : Route{kind, backend.multiplies_narrow_types ? problem.dtype : DType::kFloat32};
-  if (problem.along && span < 16) {
+  if (geometry.spec.is_ordered()) {
+    route.note = "an order of columns rules out the fused kernels";
+  } else if (problem.along && span < 16) {
     route.note = "groups that don't start on multiples of 16 inputs rule out the fused kernels";
   } else if (direct && halves && !vectors) {
     route.note = "the fused tensor-core kernel needs rows that start on multiples of 16 bytes";

@@ -22,6 +22,7 @@ void write_variant(SourceWriter& out, const Variant& variant, const Kernel& kern
   out.constant("kDType", variant.dtype);
   out.constant("kRows", variant.rows);
   out.constant("kSpan", variant.span);
+  out.constant("kOrdered", variant.ordered);
   out.constant("kPacked", variant.format != nullptr);
 }
 

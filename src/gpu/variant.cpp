@@ -18,6 +18,7 @@ std::string_view type_name(ScaleType type) {
 std::string suffix_for(const Scales& scales) {
   std::string name = scales.type == ScaleType::kFloat32 ? "" : concat("_", type_name(scales.type));
   if (scales.bits > 0) name += concat(scales.bits, "_", type_name(scales.super_type));
+  if (scales.type == ScaleType::kE4M3 && scales.super_group > 0) name += "_rows";
   if (scales.offset_bits > 0) {
     name += concat(scales.offset == Offset::kCoded ? "_c" : "_z", scales.offset_bits);
   }
@@ -41,6 +42,7 @@ std::string Variant::name() const {
                           kind == Kind::kDense;
   std::string name = concat("packmul_", kind == Kind::kEncode ? encoder : kind_name(kind));
   if (format != nullptr) name += concat("_", format->name, suffix_for(scales));
+  if (ordered) name += "_ordered";
   if (multiplies) name += concat("_", dtype);
   if (rows > 0) name += concat("_r", rows, "_s", span);
   return name;

@@ -38,6 +38,7 @@ struct Variant {
   DType dtype = DType::kFloat32;  ///< What a product multiplies in, or reads.
   int rows = 0;                   ///< Of activations, for each block.
   int span = 0;                   ///< Inputs that are known to share a scale.
+  bool ordered = false;           ///< The columns are held in another order than their own.
   std::string_view encoder = {};  ///< A `NamedEncoder`'s name, and its file.
   std::string_view encoder_file = {};
 

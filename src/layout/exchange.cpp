@@ -50,6 +50,10 @@ void Export::require_whole_groups() const {
   }
 }
 
+void Export::require_own_order() const {
+  if (spec().is_ordered()) fail(op, "the layout can't hold groups in act-order");
+}
+
 Array Export::by_row(const Array& scales) const {
   Shape shape = spec().shape;
   shape.back() = ceil_div(shape.back(), spec().group_size);

@@ -27,6 +27,7 @@ struct Export {
   void require_multiple(int64_t of, std::string_view unit) const;
   void require_row_groups() const;
   void require_whole_groups() const;
+  void require_own_order() const;
 
   /// Scales or offsets as `[..., groups in a row]`.
   Array by_row(const Array& scales) const;
@@ -71,8 +72,10 @@ using Exporter = Tensors(const Export& out);
 using Importer = Parts(const Import& in);
 
 Exporter export_packmul, export_mlx, export_metal, export_torchao, export_torchao_legacy,
-    export_bitsandbytes, export_gpt_oss, export_aqt;
+    export_bitsandbytes, export_gpt_oss, export_aqt, export_gguf, export_gptq, export_gptq_v2,
+    export_awq, export_compressed_tensors, export_fp8, export_llm_int8;
 Importer import_packmul, import_mlx, import_metal, import_torchao, import_torchao_legacy,
-    import_bitsandbytes, import_gpt_oss, import_aqt;
+    import_bitsandbytes, import_gpt_oss, import_aqt, import_gguf, import_gptq, import_gptq_v2,
+    import_awq, import_compressed_tensors, import_fp8, import_llm_int8;
 
 }  // namespace packmul::detail

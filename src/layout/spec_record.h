@@ -9,10 +9,10 @@
 namespace packmul::detail {
 
 /// The newest version of our layout. This release reads it and every earlier one.
-inline constexpr int64_t kLayoutVersion = 1;
+inline constexpr int64_t kLayoutVersion = 2;
 
 /// The lowest version that holds a tensor, which is what gets written, so that earlier releases
-/// read what they can. Throws if none does.
+/// read what they can.
 int64_t layout_version(const Spec& spec);
 
 RecordWriter spec_record(const Spec& spec);

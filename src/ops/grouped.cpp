@@ -108,7 +108,8 @@ class Gmm {
     }
     const cpu::KernelPlan integer = detail::plan_for(rhs, summed, Precision::kFast);
     const bool integers = rounded_lhs_ && is_integer(*rounded_lhs_->spec.format) &&
-                          is_integer(rhs.format()) && integer.precision == Precision::kFast;
+                          is_integer(rhs.format()) && integer.precision == Precision::kFast &&
+                          !rhs.packed().spec().is_ordered();
     if (integers && has_row_scales(rhs.packed().geometry())) {  // exact, whatever was asked for
       cpu::multiply_integers(integer, *rounded_lhs_, rhs.packed(), segments_, out_);
     } else if (integers && options_.precision == Precision::kFast) {
@@ -116,7 +117,7 @@ class Gmm {
       cpu::multiply(integer, x, rhs.packed(), segments_, out_);
     } else {
       const cpu::KernelPlan plan = detail::plan_for(rhs, summed, options_.precision);
-      cpu::multiply(plan, cpu::prepare(plan, float_lhs()), rhs.packed(), segments_, out_);
+      detail::multiply(plan, float_lhs(), rhs.packed(), segments_, out_);
     }
     fill_other_rows();
   }

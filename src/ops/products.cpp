@@ -22,8 +22,8 @@ void run(Product product, const ArrayView& x, const QuantizedTensor& q, const Mu
     output.addend = bias->data;
     output.addend_dtype = bias->dtype;
   }
-  cpu::multiply(plan, cpu::prepare(plan, {x.data, x.dtype, sizes.rows, sizes.depth}), q.packed(),
-                std::array{cpu::Segment{0, sizes.rows, 0}}, output);
+  detail::multiply(plan, {x.data, x.dtype, sizes.rows, sizes.depth}, q.packed(),
+                   std::array{cpu::Segment{0, sizes.rows, 0}}, output);
 }
 
 }  // namespace

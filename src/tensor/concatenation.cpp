@@ -63,6 +63,12 @@ void Concatenation::copy(const Packed& piece) {
   };
   for (const Field field : kFields) append(whole[field].at, part[field].at, part[field].bytes);
   append(whole.codes_at, part.codes_at, part.code_bytes());
+  if (part.spec.is_ordered()) {
+    const int64_t bytes = part.places_bytes();
+    const int64_t unit = part.spec.shape.size() == 2 ? part.spec.section_rows : 1;
+    const int64_t before = bytes / (length / unit) * ((added_ - length) / unit);
+    copy_bytes(bytes_.get() + whole.places_at + before, piece.at(part.places_at), bytes);
+  }
 }
 
 QuantizedTensor Concatenation::finish() const {

@@ -47,8 +47,16 @@ Geometry::Geometry(Spec spec_in) : spec(std::move(spec_in)) {
     }
     place.at = reserve(place.bytes);
   }
-  // The codes come last, so a whole vector can be loaded from the scales of a narrow panel.
+  // The codes come after, so a whole vector can be loaded from the scales of a narrow panel.
   codes_at = reserve(code_bytes());
+  places_at = reserve(places_bytes());
+  if (spec.is_ordered()) {
+    Spec sections = spec;
+    sections.shape = {all_rows / spec.section_rows, spec.section_rows, columns};
+    sections.axis = 2;
+    sections.section_rows = 0;
+    held = std::make_shared<const Geometry>(std::move(sections));
+  }
 }
 
 Run Geometry::run(Panel panel, int lane, int64_t column) const {

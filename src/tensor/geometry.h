@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <memory>
 
 #include "format/parts.h"
 #include "tensor/plane_traits.h"
@@ -71,6 +72,9 @@ struct Geometry {
 
   int64_t code_bytes() const { return matrices * rows * blocks * spec.format->bits * kQuad; }
 
+  int64_t places_bytes() const { return element_count(spec.places_shape()) * 4; }
+  int64_t sections_per_matrix() const { return spec.is_ordered() ? rows / spec.section_rows : 1; }
+
   /// Where `count` columns of a row, from `column`, lie in the tensor.
   Slice elements(int64_t row, int64_t column, int64_t count) const {
     return {(row / inner * columns + column) * inner + row % inner, count, inner};
@@ -108,7 +112,11 @@ struct Geometry {
   int64_t nested_table_at = 0;
   std::array<Placement, kFields.size()> fields;
   int64_t codes_at = 0;
+  int64_t places_at = 0;
   int64_t nbytes = 0;
+
+  /// If the tensor is ordered: its bytes as they are held, which is as a stack of its sections.
+  std::shared_ptr<const Geometry> held;
 };
 
 }  // namespace packmul::detail

@@ -136,6 +136,10 @@ void unpack_all_but_codes(const Packed& packed, Parts& parts) {
   parts.table = load<Table>(packed.table());
   parts.nested_table = load<Table>(decoder.table);
   for (const Field field : kFields) unpack_field(packed, packed.geometry()[field], parts[field]);
+  const auto last = static_cast<uint32_t>(packed.geometry().columns - 1);
+  std::transform(packed.places(0), packed.places(0) + parts.places.size(),
+                 parts.places.data<int32_t>(),
+                 [=](uint32_t place) { return static_cast<int32_t>(std::min(place, last)); });
 }
 
 void pack_codes(const Parts& parts, const Geometry& geometry, std::byte* buffer) {
@@ -177,7 +181,9 @@ void Packed::read_codes(Panel panel, int lane, int64_t column, int64_t count,
 std::shared_ptr<std::byte> allocate_packed(const Geometry& geometry) {
   std::shared_ptr<std::byte> buffer = allocate_weight(geometry.nbytes);
   std::memset(buffer.get(), 0, geometry.codes_at);
-  std::memset(buffer.get() + geometry.nbytes - kLineBytes, 0, kLineBytes);
+  for (const int64_t end : {geometry.places_at, geometry.nbytes}) {
+    std::memset(buffer.get() + end - kLineBytes, 0, kLineBytes);
+  }
   return buffer;
 }
 
@@ -191,6 +197,7 @@ QuantizedTensor pack(const Parts& parts) {
   if (spec.own_nested_table) store(bytes + geometry->nested_table_at, 0, parts.nested_table);
   for (const Field field : kFields) pack_field(*geometry, (*geometry)[field], parts[field], bytes);
   pack_codes(parts, *geometry, bytes);
+  copy_bytes(bytes + geometry->places_at, parts.places.data(), parts.places.nbytes());
   return QuantizedTensor(std::make_shared<const Packed>(std::move(geometry), buffer));
 }
 

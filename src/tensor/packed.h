@@ -28,6 +28,15 @@ class Packed {
   const float* table() const;
   ScaleDecoder scale_decoder() const;
 
+  /// For an ordered tensor: the same bytes as a plain stack, with a matrix for each section.
+  Packed held() const { return {geometry_->held, bytes_}; }
+
+  /// Where each column of a section is held. Readers clamp these, since any bytes may be borrowed.
+  const uint32_t* places(int64_t section) const {
+    return reinterpret_cast<const uint32_t*>(at(geometry_->places_at)) +
+           section * geometry_->columns;
+  }
+
   /// Reads `count` codes of a panel's row, from `column`, which starts a block.
   /// `codes` must have room for whole blocks.
   void read_codes(Panel panel, int lane, int64_t column, int64_t count, uint8_t* codes) const;

@@ -18,7 +18,8 @@ bool QuantizedTensor::double_quant() const { return packed_->spec().is_nested();
 int64_t QuantizedTensor::nbytes() const { return packed_->geometry().nbytes; }
 
 Array QuantizedTensor::codes() const {
-  const detail::Parts parts = detail::unpack(*packed_);
+  detail::Parts parts = detail::unpack(*packed_);
+  parts.codes = detail::codes_in_order(parts);
   return format().element == Element::kSigned ? detail::signed_codes(parts) : parts.codes;
 }
 

@@ -51,9 +51,9 @@ class Conformance : public EachFormat {
       ++seed;
       const Array w = gaussian({c.outputs, c.inputs}, seed, kFloatTypes[seed % 3]);
       const bool nested = format().double_quant && seed % 2 == 0;
-      const QuantizedTensor q =
-          guarded(quantize(w.view(), format().name,
-                           {.group_size = c.group_size, .axis = c.axis, .double_quant = nested}));
+      const QuantizedTensor q = guarded(
+          quantize(w.view(), format().name,
+                   {.group_size = c.group_size, .axis = usable(c.axis), .double_quant = nested}));
       SCOPED_TRACE(detail::concat(q.shape(), " in groups of ", q.group_size(), ", case ", seed));
       const Weight weight{q, reference::dequantize(detail::unpack(q.packed()))};
       for_each_isa([&] { body(weight); });
@@ -79,12 +79,14 @@ TEST_P(Conformance, TheDefaultMethodPicksTheNearestValue) {
   for (int64_t i = 0; i < w.size(); ++i) {
     const auto [scale, offset] = scalings[detail::Grouping(parts.spec).group_of(i)];
     const float wanted = w.data<float>()[i];
+    // ggml chooses its codes before it narrows the scale and offset to float16.
+    const double slack = 1e-6 + (format().family == Family::kGgml ? 0x1p-9 * values[i].size : 0);
     for (int code = 0; code < 1 << format().bits; ++code) {
       // Signed integers leave their lowest code unused, so that they are symmetric.
       if (format().element == Element::kSigned && format().table[code] < -format().largest)
         continue;
       const float other = format().table[code] * scale + offset;
-      ASSERT_FALSE(std::abs(other - wanted) < std::abs(values[i].value - wanted) - 1e-6) << i;
+      ASSERT_FALSE(std::abs(other - wanted) < std::abs(values[i].value - wanted) - slack) << i;
     }
   }
 }
@@ -98,7 +100,7 @@ TEST_P(Conformance, FastRoundsOnlyActivationsAndTables) { for_each_weight(check_
 TEST_P(Conformance, FastIsWithinItsBoundOnGaussianInput) {
   for (const Case& c : {Case{64, 1024}, Case{64, 1024, -1}, Case{64, 1001, 64, {}}}) {
     const QuantizedTensor q = quantize(gaussian({c.outputs, c.inputs}, 1).view(), format().name,
-                                       {.group_size = c.group_size, .axis = c.axis});
+                                       {.group_size = c.group_size, .axis = usable(c.axis)});
     const Array x = activations(Product::kLinear, q, 16);
     const auto sums =
         expected(Product::kLinear, x, {q, reference::dequantize(detail::unpack(q.packed()))});
@@ -112,7 +114,7 @@ TEST_P(Conformance, FastIsWithinItsBoundOnGaussianInput) {
 TEST_P(Conformance, FastKeepsTheNeighboursOfAnOutlier) {
   for (const Case& c : {Case{64, 1120}, Case{64, 1101, 64, {}}}) {
     const Array w = gaussian({c.outputs, c.inputs}, 1);
-    const QuantizedTensor q = quantize(w.view(), format().name, {.axis = c.axis});
+    const QuantizedTensor q = quantize(w.view(), format().name, {.axis = usable(c.axis)});
     const Weight weight{q, reference::dequantize(detail::unpack(q.packed()))};
     for (const int64_t rows : {3, 21}) {
       const Array outliers = from_floats(std::vector<float>(rows * c.inputs), {rows, c.inputs});
@@ -182,8 +184,8 @@ TEST_P(Conformance, KernelsDecodeEveryCodeAndScale) {
 
 TEST_P(Conformance, ARowDependsOnNeitherItsBatchNorTheThreads) {
   for (const Case& c : {Case{40, 1100}, Case{40, 1077, 64, {}}}) {
-    const QuantizedTensor q =
-        quantize(gaussian({c.outputs, c.inputs}, 1).view(), format().name, {.axis = c.axis});
+    const QuantizedTensor q = quantize(gaussian({c.outputs, c.inputs}, 1).view(), format().name,
+                                       {.axis = usable(c.axis)});
     const Array x = gaussian({200, c.inputs}, 2);
     x.data<float>()[c.inputs + 3] = 1e6F;
     x.data<float>()[2 * c.inputs + 1070] = detail::kNaN;

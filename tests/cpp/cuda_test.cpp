@@ -51,10 +51,12 @@ TEST_F(Cuda, QuantizesAndMultipliesLikeTheCpu) {
 
 TEST_F(Cuda, ReadsScalesHoweverTheyAreDeclared) {
   const Array x = gaussian({1, 1104}, 1);
-  for (const Declaration& declaration : declarations()) {
-    SCOPED_TRACE(declaration.name);
-    // A whole panel and a narrow one, which are read in different ways.
-    const QuantizedTensor q = detail::pack(declaration.random({21, 1104}));
+  // A whole panel and a narrow one, which are read in different ways.
+  std::vector<detail::Parts> weights{ordered({21, 1104}, 21)};
+  for (const Declaration& each : declarations()) weights.push_back(each.random({21, 1104}));
+  for (size_t i = 0; i < weights.size(); ++i) {
+    SCOPED_TRACE(i);
+    const QuantizedTensor q = detail::pack(weights[i]);
     const Array expected(DType::kFloat32, {1, 21});
     linear(x.view(), q, expected.mutable_view());
     const ArrayView bytes{resident_bytes(q).data(), DType::kUInt8, {q.nbytes()}};

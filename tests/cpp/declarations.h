@@ -43,9 +43,21 @@ inline std::vector<Declaration> declarations() {
       {"coded_4_bits", "affine2", 16, {kUnsigned, 4, 16, kFloat32, Offset::kCoded, 4}},
       {"signed_6_bits", "int3", 16, {kSigned, 6, 16, kFloat16}},
       {"signed_bytes", "int6", 16, {kSigned, 8, 16, kBFloat16}},
+      {"row_scales", "nvfp4", 16, {.type = kE4M3, .super_group = kEachRow}},
       {"nested", "nf4", 64, {.type = kDynamic8, .super_group = 256}},
       {"nested_in_fives", "fp4", 64, {.type = kDynamic8, .super_group = 5}},
   };
+}
+
+/// GPTQ's usual form, with an order of columns for each `section_rows` rows.
+inline detail::Parts ordered(const Shape& shape, int64_t section_rows, unsigned seed = 1) {
+  detail::Spec spec =
+      detail::make_spec("test", find_format("affine4"), shape, DType::kFloat16, 32, -1);
+  detail::set_zero_points("test", spec);
+  spec.section_rows = section_rows;
+  detail::validate("test", spec);
+  std::minstd_rand numbers(seed);
+  return detail::random_parts(spec, numbers);
 }
 
 class EachDeclaration : public testing::TestWithParam<Declaration> {

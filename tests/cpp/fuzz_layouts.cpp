@@ -53,7 +53,8 @@ QuantizedTensor any_tensor(Recipe& recipe) {
   const auto all = formats();
   const Format& format = recipe.among(all);
   Shape shape(1 + recipe.below(3), 1 + static_cast<int64_t>(recipe.below(3)));
-  shape.back() = recipe.below(2) == 0 ? 128 : static_cast<int64_t>(recipe.below(70));
+  if (recipe.below(2) == 0) shape = {32, 0};  // as the layouts of whole words need
+  shape.back() = recipe.below(2) == 0 ? 256 : static_cast<int64_t>(recipe.below(70));
   std::vector<float> values(element_count(shape));
   for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 13) - 5;
   QuantizeOptions options{.double_quant =
@@ -61,6 +62,7 @@ QuantizedTensor any_tensor(Recipe& recipe) {
   if (const size_t power = recipe.below(9); power > 0)
     options.group_size = power == 8 ? kWholeRow : 1 << power;
   if (recipe.below(3) == 1) options.axis.reset();
+  options.zero_point = format.family == Family::kAffine && recipe.below(2) == 1;
   return quantize({values.data(), DType::kFloat32, shape}, format.name, options);
 }
 
@@ -84,7 +86,7 @@ void damage(Recipe& recipe, Tensors& tensors) {
       if (shape.size() == 1 && dtype == DType::kUInt8) shape[0] = std::ssize(bytes);
     }
   }
-  if (element_count(shape) > 1 << 14) return;
+  if (element_count(shape) > 1 << 15) return;
   bytes.resize(element_count(shape) * size_of(dtype));
   tensors[name] = Array({bytes.data(), dtype, shape});
 }
@@ -93,13 +95,14 @@ ImportOptions any_options(Recipe& recipe, const QuantizedTensor& q) {
   const auto all = formats();
   ImportOptions options{q.format().name, q.group_size(), q.shape()};
   for (size_t changes = recipe.below(4); changes > 0; --changes) {
-    switch (recipe.below(7)) {
+    switch (recipe.below(8)) {
       case 0: options.format.clear(); break;
       case 1: options.format = recipe.among(all).name; break;
       case 2: options.group_size.reset(); break;
       case 3: options.group_size = recipe.length(); break;
       case 4: options.shape.reset(); break;
       case 5: options.shape = recipe.shape(); break;
+      case 6: options.group_rows = recipe.length(); break;
       default: options.dtype = static_cast<DType>(recipe.below(9));
     }
   }
@@ -130,9 +133,19 @@ void use(const QuantizedTensor& q) {
 std::optional<QuantizedTensor> damaged_import(Recipe& recipe) try {
   const QuantizedTensor q = any_tensor(recipe);
   const auto names = layouts();
-  const std::string_view layout = recipe.among(names);
+  std::string_view layout = recipe.among(names);
   const bool swizzled = layout == "torchao" && recipe.below(2) == 1;
   Tensors tensors = to_tensors(q, layout, {swizzled});
+  if (const auto found = tensors.find("g_idx"); found != tensors.end() && recipe.below(2) == 1) {
+    const std::span groups(found->second.data<int32_t>(), found->second.size());
+    std::reverse(groups.begin(), groups.end());
+    if (recipe.below(2) == 1) {  // act-order is then damaged in another layout
+      const ImportOptions own{q.format().name, q.group_size()};
+      const QuantizedTensor moved = from_tensors(layout, views_of(tensors), own);
+      layout = recipe.among(names);
+      tensors = to_tensors(moved, layout);
+    }
+  }
   ImportOptions options = any_options(recipe, q);
   options.swizzled_scales = swizzled;
   while (!recipe.done() && !tensors.empty()) damage(recipe, tensors);

@@ -1,7 +1,7 @@
 // `gmm` and `tgmm` against sums in double precision, in guarded buffers.
 #include <cmath>
 
-#include "support.h"
+#include "declarations.h"
 
 namespace packmul::test {
 namespace {
@@ -122,14 +122,28 @@ TEST_P(PackedGroups, AlongEveryAxis) {
   const Array lhs = gaussian({kRows, kDepth}, 1);
   for (const std::optional<int> axis : {std::optional(0), {1}, {2}, {}}) {
     for (const bool transposed : {false, true}) {
-      const QuantizedTensor rhs = guarded(quantize(
-          gaussian(rhs_shape(transposed), 2).view(), format().name,
-          {.group_size = 32, .axis = axis, .double_quant = format().double_quant && transposed}));
+      const QuantizedTensor rhs =
+          guarded(quantize(gaussian(rhs_shape(transposed), 2).view(), format().name,
+                           {.group_size = 32,
+                            .axis = usable(axis),
+                            .double_quant = format().double_quant && transposed}));
       const std::vector<float> values = values_of(rhs);
       check_gmm(lhs, rhs, to_floats(lhs.view()), values, {.transpose_rhs = transposed});
       check_gmm(lhs, rhs, to_floats(lhs.view()), values,
                 {.transpose_rhs = transposed, .precision = Precision::kFast}, 0.006);
     }
+  }
+}
+
+TEST(Grouped, EachExpertMayHaveAnOrderOfColumns) {
+  const Array lhs = gaussian({kRows, kDepth}, 1);
+  for (const bool transposed : {false, true}) {
+    const Shape shape = rhs_shape(transposed);
+    const QuantizedTensor rhs = guarded(detail::pack(ordered(shape, shape[1])));
+    const std::vector<float> values = values_of(rhs);
+    check_gmm(lhs, rhs, to_floats(lhs.view()), values, {.transpose_rhs = transposed});
+    check_gmm(lhs, rhs, to_floats(lhs.view()), values,
+              {.transpose_rhs = transposed, .precision = Precision::kFast}, 0.006);
   }
 }
 

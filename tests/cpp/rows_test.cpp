@@ -49,7 +49,7 @@ TEST_P(Rows, KeepTheirValues) {
     const int axis = static_cast<int>(random() % shape.size());
     const QuantizeOptions options{
         .group_size = 16 << random() % 2,
-        .axis = axis > 0 ? std::optional(axis) : std::nullopt,
+        .axis = usable(axis > 0 ? std::optional(axis) : std::nullopt),
         .double_quant = format().double_quant && trial % 2 == 0,
         .tensor_scale = format().has_tensor_scale() ? std::optional(0.01F) : std::nullopt};
     const auto piece = [&](int64_t length) {
@@ -59,10 +59,9 @@ TEST_P(Rows, KeepTheirValues) {
     check_rows({piece(16), piece(5), piece(0), piece(11), piece(32), piece(3)});
     check_rows({detail::with_leading_axis(piece(5)), detail::with_leading_axis(piece(5))});
     const QuantizedTensor q = piece(3);
-    const auto stacked = detail::unpack(detail::with_leading_axis(q).packed());
-    const QuantizedTensor back = detail::pack(without_leading_axis(stacked));
-    ASSERT_EQ(back.shape(), q.shape());
-    ASSERT_TRUE(same_bits(values_of(back), values_of(q)));
+    if (shape.size() == 2) {
+      ASSERT_EQ(only_matrix(detail::with_leading_axis(q).packed().spec()), q.packed().spec());
+    }
   }
 }
 
@@ -77,6 +76,28 @@ TEST_P(DeclaredRows, KeepTheirValues) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, DeclaredRows, testing::ValuesIn(declarations()), EachDeclaration::name);
+
+TEST(RowOperations, KeepOrdersOfColumns) {
+  const auto piece = [](const Shape& shape, unsigned seed) {
+    return detail::pack(ordered(shape, shape.rbegin()[1], seed));
+  };
+  check_rows({piece({32, 72}, 1), piece({32, 72}, 2), piece({32, 72}, 3)});
+  check_rows({piece({2, 5, 72}, 1), piece({3, 5, 72}, 2)});
+  EXPECT_THROW(joined({piece({5, 72}, 1), piece({5, 72}, 2)}), Error);
+  const std::vector<int64_t> rows{0, 16};
+  EXPECT_THROW(take_rows(ordered({32, 72}, 16), rows), Error);
+}
+
+TEST(RowOperations, PiecesJoinWhateverTheirTensorScalesAndOrders) {
+  const auto piece = [](float scale, bool is_ordered) {
+    const auto q = quantize(gaussian({16, 64}, 1).view(), "nvfp4", {.tensor_scale = scale});
+    const QuantizedTensor made = detail::pack(as_piece(detail::unpack(q.packed()), is_ordered));
+    EXPECT_TRUE(same_bits(values_of(made), values_of(q)));
+    return made;
+  };
+  check_rows({piece(0.01F, false), piece(0.3F, false)});
+  check_rows({piece(0.01F, true), piece(1, true)});
+}
 
 TEST(RowOperations, RefuseWhatWouldChangeAValue) {
   const auto made = [](std::string_view format, const QuantizeOptions& options = {}) {

@@ -1,7 +1,8 @@
 // The resident order and the layouts lose nothing, and bad tensors get no further than the checks.
+#include "base/check.h"
+#include "declarations.h"
 #include "layout/bitstream.h"
 #include "layout/json.h"
-#include "support.h"
 
 namespace packmul::test {
 namespace {
@@ -23,16 +24,19 @@ TEST_P(Storage, PackingIsLossless) {
     const int axis = static_cast<int>(random() % (shape.size() + 1));
     const detail::Parts parts(
         detail::make_spec("test", format(), shape, kFloatTypes[trial % 3], 1 + random() % 70,
-                          axis < std::ssize(shape) ? std::optional(axis) : std::nullopt));
-    for (const Array& array : {parts.codes, parts.scales, parts.offsets}) {
-      const int values = array.data() == parts.codes.data() ? 1 << format().bits : 256;
-      std::generate_n(array.data<uint8_t>(), array.nbytes(), [&] { return random() % values; });
-    }
+                          usable(axis < std::ssize(shape) ? std::optional(axis) : std::nullopt)));
+    const auto fill = [&](const Array& array, int bits) {
+      std::generate_n(array.data<uint8_t>(), array.nbytes(),
+                      [&] { return random() % (1 << std::min(bits, 8)); });
+    };
+    fill(parts.codes, format().bits);
+    for (const auto field : detail::kFields) fill(parts[field], parts.spec.numbers(field).bits);
     const Tensors saved = to_tensors(detail::pack(parts), "packmul");
     const detail::Parts back = detail::unpack(from_tensors("packmul", views_of(saved)).packed());
     ASSERT_TRUE(same_bytes(back.codes, parts.codes)) << trial;
-    ASSERT_TRUE(same_bytes(back.scales, parts.scales)) << trial;
-    ASSERT_TRUE(same_bytes(back.offsets, parts.offsets)) << trial;
+    for (const auto field : detail::kFields) {
+      ASSERT_TRUE(same_bytes(back[field], parts[field])) << trial;
+    }
   }
 }
 
@@ -40,30 +44,37 @@ TEST_P(Storage, HoldsLittleMoreThanCodesAndScales) {
   for (const Shape& shape : {Shape{1, 4096}, Shape{33, 576}}) {
     const QuantizedTensor q = quantize(gaussian(shape, 1).view(), format().name);
     const detail::Parts parts = detail::unpack(q.packed());
-    const int64_t needed =
-        element_count(shape) * format().bits / 8 + parts.scales.nbytes() + parts.offsets.nbytes();
-    EXPECT_LE(q.nbytes(), needed + 4 * detail::kLineBytes);
+    int64_t allowed = element_count(shape) * format().bits / 8 + 2 * detail::kLineBytes;
+    for (const auto field : detail::kFields) {
+      const auto [dtype, bits, lengths] = parts.spec.numbers(field);
+      if (bits == 0) continue;
+      // Each field is padded to a line, and each row of short numbers to a word.
+      allowed +=
+          element_count(lengths) * bits / 8 + detail::kLineBytes + (bits < 8 ? 4 * shape[0] : 0);
+    }
+    EXPECT_LE(q.nbytes(), allowed);
   }
 }
 
-TEST_P(Storage, LayoutsRoundTripAndRefuseAnyDamagedTensor) {
-  const bool whole_rows = format().family == Family::kInteger;
-  const QuantizedTensor q = quantize(
-      gaussian({5, 256}, 1, DType::kBFloat16).view(), format().name,
-      {.group_size = whole_rows ? kWholeRow : std::min<int64_t>(format().default_group_size, 64),
-       .double_quant = format().family == Family::kCodebook});
-  const ImportOptions options{format().name, q.group_size(), q.shape()};
+// Gives the layouts that hold `q`.
+std::string check_layouts(const QuantizedTensor& q) {
+  const ImportOptions options{q.format().name, q.group_size(), q.shape()};
+  std::string holders;
   for (const std::string_view layout : layouts()) {
     SCOPED_TRACE(layout);
     Tensors tensors;
     const std::string refusal = error_of([&] { tensors = to_tensors(q, layout); });
     if (tensors.empty()) {
-      EXPECT_NE(refusal.find("not " + format().name), std::string::npos) << refusal;
+      const bool for_order =
+          q.packed().spec().is_ordered() && refusal.find("order") != std::string::npos;
+      EXPECT_TRUE(for_order || refusal.find(q.format().name) != std::string::npos) << refusal;
       continue;
     }
+    holders += detail::concat(holders.empty() ? "" : " ", layout);
     const QuantizedTensor back = from_tensors(layout, views_of(tensors), options);
     EXPECT_TRUE(same_bytes(back.codes(), q.codes()));
     EXPECT_TRUE(same_bits(to_floats(back.scales().view()), to_floats(q.scales().view())));
+    EXPECT_TRUE(same_bits(values_of(back), values_of(q)));
 
     for (const auto& [name, tensor] : tensors) {
       if (name == "weight.quant_map") continue;  // which bitsandbytes does not read either
@@ -74,6 +85,32 @@ TEST_P(Storage, LayoutsRoundTripAndRefuseAnyDamagedTensor) {
       EXPECT_THROW(from_tensors(layout, shorter, options), Error) << name;
     }
   }
+  return holders;
+}
+
+TEST_P(Storage, LayoutsRoundTripAndRefuseAnyDamagedTensor) {
+  const bool whole_rows = format().family == Family::kInteger;
+  const std::string holders = check_layouts(quantize(
+      gaussian({32, 256}, 1, DType::kBFloat16).view(), format().name,
+      {.group_size = whole_rows ? kWholeRow : std::min<int64_t>(format().default_group_size, 64),
+       .double_quant = format().family == Family::kCodebook}));
+  EXPECT_EQ(holders.find("gguf") != std::string::npos,
+            format().family >= Family::kGgml || format().name == "mxfp4");
+}
+
+TEST(OurLayout, WhatOnlyVersionTwoHoldsGoesOnlyWhereItIsUnderstood) {
+  const Array w = gaussian({32, 256}, 1);
+  const auto holders = [](const QuantizedTensor& q) {
+    EXPECT_TRUE(TensorSpec(q).text().starts_with(R"({"version": 2,)"));
+    return check_layouts(q);
+  };
+  EXPECT_EQ(holders(quantize(w.view(), "affine4", {.zero_point = true})),
+            "packmul gptq gptq_v2 awq compressed-tensors");
+  EXPECT_EQ(holders(quantize(w.view(), "int3", {.scale_dtype = DType::kFloat16})),
+            "packmul gptq gptq_v2 compressed-tensors");
+  EXPECT_EQ(holders(detail::pack(ordered({32, 256}, 32))),
+            "packmul gptq gptq_v2 compressed-tensors");
+  EXPECT_EQ(holders(detail::pack(ordered({32, 256}, 16))), "packmul");
 }
 
 TEST_P(Storage, ABorrowedTensorReadsItsOwnersBytes) {

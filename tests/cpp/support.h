@@ -132,6 +132,11 @@ class EachFormat : public testing::TestWithParam<std::string> {
 
  protected:
   static const Format& format() { return find_format(GetParam()); }
+
+  /// `axis`, unless that is none and the format's scales are coded along rows. Then it is `last`.
+  static std::optional<int> usable(std::optional<int> axis, int last = -1) {
+    return axis || format().scales.bits == 0 ? axis : last;
+  }
 };
 
 }  // namespace packmul::test

@@ -13,7 +13,9 @@ from packmul import _core
 sys.path.insert(0, str(Path(__file__).parent))
 
 # Between them, these have every width of plane, kind of element and type of scale.
-SOME_FORMATS = ["affine4", "int7", "affine8", "nf4", "mxfp4", "nvfp4", "fp8_e4m3", "dynamic8"]
+SOME_FORMATS = [
+    *("affine4", "int7", "affine8", "nf4", "mxfp4", "nvfp4", "fp8_e4m3", "dynamic8", "q4_k")
+]
 
 
 def pytest_addoption(parser):

@@ -5,6 +5,7 @@ import torch
 
 import packmul
 from comparing import BF16, F16, F32, FLOATS, assert_decoded, assert_same, uneven
+from support import axes_for
 
 ARRANGEMENTS = [
     ((37, 300), {}),
@@ -20,15 +21,19 @@ ARRANGEMENTS = [
 ]
 
 
+def held_by(format, arrangements):
+    return [each for each in arrangements if axes_for(format, each[1].get("axis", -1))]
+
+
 def test_dequantize(device, format):
-    for i, (shape, options) in enumerate(ARRANGEMENTS):
+    for i, (shape, options) in enumerate(held_by(format, ARRANGEMENTS)):
         q = packmul.quantize(uneven(*shape, dtype=F16), format, **options)
         dtype = FLOATS[i % 3]
         assert_decoded(packmul.dequantize(q.to(device), dtype), packmul.dequantize(q, dtype))
 
 
 def test_embedding(device, format):
-    for i, (shape, options) in enumerate(ARRANGEMENTS[:6]):
+    for i, (shape, options) in enumerate(held_by(format, ARRANGEMENTS[:6])):
         q = packmul.quantize(uneven(*shape, dtype=F16), format, **options)
         ids = torch.randint(shape[0], (2, 3), dtype=(torch.int64, torch.int32)[i % 2])
         ids[0, 0] = shape[0] - 1

@@ -14,7 +14,7 @@ import transformers
 
 import packmul
 from packmul._cli.main import main
-from packmul._files.folder import resolve
+from packmul._files.sources import resolve
 
 CHAT_MODEL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 

@@ -14,6 +14,8 @@ import packmul
 DATA = Path(__file__).parents[1] / "data"
 CHECKPOINTS = DATA / "checkpoints"
 BF16 = np.dtype(ml_dtypes.bfloat16)
+# The scales of 256 elements share a float16, so their groups run along an axis, and are not alone.
+SUPER_GROUPED = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs")
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BF16]
 
 
@@ -29,6 +31,15 @@ def cases(file, keep=lambda parameters: True):
     chosen = [pytest.param(p, fields[name], id=name) for name, p in table.items() if keep(p)]
     assert chosen
     return pytest.mark.parametrize(("case", "t"), chosen)
+
+
+def axes_for(format, *axes):
+    return [axis for axis in axes if axis is not None or format not in SUPER_GROUPED]
+
+
+def each_format_and_axis(*axes):
+    pairs = [(format, axis) for format in packmul.formats() for axis in axes_for(format, *axes)]
+    return pytest.mark.parametrize(("format", "axis"), pairs)
 
 
 def gaussian(*shape, dtype=np.float32, seed=0):

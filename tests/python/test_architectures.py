@@ -9,8 +9,8 @@ import transformers
 
 import packmul
 from decoder_models import KINDS, random_ids, save
-from packmul._lm.architectures import ARCHITECTURES
-from packmul._lm.blueprint import Blueprint
+from packmul._blueprints.architectures import ARCHITECTURES
+from packmul._blueprints.blueprint import Blueprint
 from support import CHECKPOINTS
 from tiny_models import config_of, edited, load_exact, logits
 
@@ -52,8 +52,8 @@ def test_float_layers_among_packed_ones(kind, dtype, tmp_path, cli):
 
 
 def test_every_format_in_one_model(tmp_path, cli):
-    source = save("llama", tmp_path / "float", num_hidden_layers=5)
-    names = [f"*.{i}.*.{n}_proj" for i in range(5) for n in ("q", "k", "v", "o", "gate", "up")]
+    source = save("llama", tmp_path / "float", num_hidden_layers=7)
+    names = [f"*.{i}.*.{n}_proj" for i in range(7) for n in ("q", "k", "v", "o", "gate", "up")]
     assert len(names) >= len(packmul.formats())
     overrides = [f"--override={n}={f}" for n, f in zip(names, packmul.formats(), strict=False)]
     cli("quantize", source, tmp_path / "packed", "--format", "nf4", "--double-quant", *overrides)

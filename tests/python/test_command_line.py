@@ -128,7 +128,7 @@ def test_search_is_the_default_unless_a_method_is_named(options, methods, tmp_pa
 def test_shards(tmp_path, cli, monkeypatch):
     cli("quantize", FLOAT, tmp_path / "whole")
     small = functools.partial(ShardWriter, shard_bytes=50_000)
-    monkeypatch.setattr("packmul._files.rewrite.ShardWriter", small)
+    monkeypatch.setattr("packmul._files.target.ShardWriter", small)
     cli("quantize", FLOAT, tmp_path / "sharded")
     assert len(list((tmp_path / "sharded").glob("model-*-of-00004.safetensors"))) == 4
     assert_same_tensors(tensors_of(tmp_path / "sharded"), tensors_of(tmp_path / "whole"))

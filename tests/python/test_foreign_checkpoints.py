@@ -165,10 +165,9 @@ def test_quantize_leaves_in_float_what_the_layout_cannot_shape(tmp_path, cli):
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "GPTQ"),
-        ({"quant_method": "awq", "bits": 4}, "AWQ"),
-        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "LLM.int8"),
-        ({"quant_method": "packmul", "format_version": 2}, "format_version 2"),
+        ({"quant_method": "aqlm"}, "aqlm"),
+        ({"quant_method": "hqq"}, "hqq"),
+        ({"quant_method": "packmul", "format_version": 3}, "format_version 3"),
     ],
 )
 def test_other_methods_are_refused_by_name(settings, name, tmp_path, cli):

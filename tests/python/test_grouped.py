@@ -14,6 +14,7 @@ from support import (
     assert_exact_product,
     assert_near_largest,
     assert_same_bits,
+    axes_for,
     cases,
     gaussian,
     relative_error,
@@ -102,7 +103,8 @@ def test_any_sizes_format_and_axis(data):
     lhs = gaussian(sum(sizes) + data.draw(st.integers(0, 2)), k, dtype=dtype)
     rhs = values = gaussian(len(sizes), *((n, k) if transpose else (k, n)), dtype=dtype, seed=1)
     if format := data.draw(st.none() | st.sampled_from(packmul.formats())):
-        rhs = packmul.quantize(values, format, axis=data.draw(st.sampled_from([0, 1, 2, None])))
+        axis = data.draw(st.sampled_from(axes_for(format, 0, 1, 2, None)))
+        rhs = packmul.quantize(values, format, axis=axis)
         values = packmul.dequantize(rhs, np.float32)
     expected = by_loop(lhs, values.mT if transpose else values, sizes)
     out = packmul.gmm(lhs, rhs, sizes, transpose, out_dtype=np.float32)

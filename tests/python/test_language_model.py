@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import packmul
 from decoder_models import VOCABULARY, add_byte_tokenizer, random_ids, save
+from packmul._files.text.tokenizer import Tokenizer
 from packmul._lm.streaming import TextStream
-from packmul._lm.tokenizer import Tokenizer
 from tiny_models import edited
 
 TEMPLATE = """{{ bos_token }}{% for message in messages %}

@@ -25,7 +25,8 @@ from support import assert_same_bits, assert_same_tensors, gaussian
         ("bitsandbytes", (4, 96), ("nf4", 48), "not 48"),
         ("gpt_oss", (4, 64), ("mxfp4", 16), "not 16"),
         ("aqt", (4, 128), ("int8",), "one group for a whole axis"),
-        ("gguf", (4, 64), ("int8",), "unknown layout 'gguf'"),
+        ("gguf", (4, 64), ("int8",), "holds q4_0, .* not int8"),
+        ("exl2", (4, 64), ("int8",), "unknown layout 'exl2'"),
     ],
 )
 def test_export_names_the_rule_that_is_broken(layout, shape, arguments, message):

@@ -152,24 +152,27 @@ def test_files_are_synced_before_they_take_effect(tmp_path, monkeypatch):
 
 # The command, which sends itself a signal just after it has moved something to a given name.
 STOPPED = """
-import os, pathlib, sys
+import os, pathlib, signal, sys
 from packmul._cli.main import main
 
-signal, name, *arguments = sys.argv[1:]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+how, name, *arguments = sys.argv[1:]
 replace = pathlib.Path.replace
 
 def replace_and_stop(path, target):
     replace(path, target)
     if target.name == name:
         pathlib.Path.replace = replace
-        os.kill(os.getpid(), int(signal))
+        os.kill(os.getpid(), int(how))
 
 pathlib.Path.replace = replace_and_stop
 sys.exit(main(arguments))
 """
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name
+)
 @pytest.mark.parametrize(("name", "format"), [("config.json", "affine4"), ("current", "nf4")])
 def test_a_signal_leaves_a_model_that_loads(how, name, format, tmp_path, cli):
     out = tmp_path / "out"

@@ -158,3 +158,15 @@ def test_what_is_refused_is_refused_when_set_up(kind, method, settings, message,
     with pytest.raises(ValueError, match=message):
         peft.get_peft_model(base, config_for(method, **settings))
     assert torch.equal(logits(base), expected)
+
+
+def test_dora_on_a_packed_embedding(tmp_path):
+    source, outputs = save_model("llama", tmp_path), []
+    for dequantize in (False, True):
+        base = load_exact(source, "affine4", dequantize=dequantize)
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            target_modules=["embed_tokens"], use_dora=True, init_lora_weights=False
+        )
+        outputs.append(logits(peft.get_peft_model(base, config)))
+    torch.testing.assert_close(*outputs, rtol=0, atol=1e-4)

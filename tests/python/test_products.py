@@ -14,14 +14,14 @@ from support import (
     FLOATS,
     assert_exact_product,
     assert_same_bits,
+    each_format_and_axis,
     gaussian,
     relative_error,
     weight_sizes,
 )
 
 
-@pytest.mark.parametrize("format", packmul.formats())
-@pytest.mark.parametrize("axis", [0, 1, None])
+@each_format_and_axis(0, 1, None)
 def test_products_agree_with_numpy(format, axis):
     q = packmul.quantize(gaussian(33, 577, dtype=BF16), format, axis=axis)
     w, sizes = packmul.dequantize(q, np.float32), weight_sizes(q)

@@ -11,7 +11,15 @@ from hypothesis import strategies as st
 
 import packmul
 from packmul import _core
-from support import BF16, FLOATS, assert_same_bits, assert_same_tensors, gaussian
+from support import (
+    BF16,
+    FLOATS,
+    SUPER_GROUPED,
+    assert_same_bits,
+    assert_same_tensors,
+    axes_for,
+    gaussian,
+)
 
 FORMATS = packmul.formats()
 each_method = pytest.mark.parametrize(
@@ -28,7 +36,7 @@ def has_nan_scale(format):
 def test_any_shape_axis_and_group_size(data):
     format = data.draw(st.sampled_from([f for f in FORMATS if f != "nvfp4"]))
     shape = data.draw(st.lists(st.integers(0, 40), min_size=1, max_size=3))
-    axis = data.draw(st.none() | st.integers(-len(shape), len(shape) - 1))
+    axis = data.draw(st.sampled_from(axes_for(format, None, *range(-len(shape), len(shape)))))
     group_size = data.draw(st.sampled_from([None, -1, 1, 7, 16, 32, 48]))
     w = gaussian(*shape, dtype=data.draw(st.sampled_from(FLOATS)))
 
@@ -37,7 +45,7 @@ def test_any_shape_axis_and_group_size(data):
     assert (q.shape, q.dtype, q.codes().shape) == (w.shape, w.dtype, w.shape)
     assert_same_bits(decoded, packmul.fake_quantize(w, format, group_size, axis))
     assert_same_bits(packmul.dequantize(pickle.loads(pickle.dumps(q))), decoded)
-    if w.size:  # the last group of the last line is quantized as it would be alone
+    if w.size and format not in SUPER_GROUPED:  # the last group is quantized as it would be alone
         line, decoded_line = (
             a.ravel() if axis is None else np.moveaxis(a, axis, -1).reshape(-1, a.shape[axis])[-1]
             for a in (w, decoded)
@@ -136,7 +144,7 @@ def test_degenerate_groups_stay_finite(format, method, dtype):
 @each_method
 def test_the_largest_float16_weights(format, method):
     w = np.float16([[60000, -60000, 65504, 0] * 16])
-    if format == "affine1" and method in ("metal", "torchao"):  # one step spans the whole range
+    if format == "affine1" and method in ("metal", "torchao", "minmax"):  # one step spans it all
         with pytest.raises(ValueError, match=r"group at index \[0, 0\].*overflows float16"):
             packmul.quantize(w, format, method=method)
     else:
@@ -150,12 +158,28 @@ def test_a_range_beyond_float32_is_an_error():
         packmul.quantize(w, "affine8")
 
 
+@pytest.mark.parametrize("format", [name for name in FORMATS if name.startswith(("q", "iq"))])
+@pytest.mark.parametrize("method", [None, "search"])
+@pytest.mark.parametrize("size", [1e10, 1e20, 1e30, 5e37])
+def test_weights_beyond_float16_scales_are_refused(format, method, size):
+    with pytest.raises(ValueError, match="overflows float"):
+        packmul.quantize(gaussian(2, 256) * np.float32(size), format, method=method)
+
+
+@pytest.mark.parametrize("format", SUPER_GROUPED)
+def test_super_groups_need_an_axis(format):
+    with pytest.raises(ValueError, match="needs groups along an axis"):
+        packmul.quantize(gaussian(2, 256), format, axis=None)
+
+
 @each_method
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 def test_nan_and_inf(format, method, bad):
     w = gaussian(3, 96)
     spoilt = w.copy()
     spoilt[1, 40] = bad
+    if format in SUPER_GROUPED:
+        w[1, 32:64] = 0  # a bad group has no say in its neighbours' scales
     expected = packmul.fake_quantize(w, format, 32, method=method)
     expected[1, 32:64] = np.nan
     assert_same_bits(packmul.fake_quantize(spoilt, format, 32, method=method), expected)

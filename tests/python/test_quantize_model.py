@@ -154,3 +154,45 @@ packmul.quantize_model(torch.nn.Linear(64, 64))
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "part"), [("llama", "model.layers"), ("llama", "model"), ("mixtral", "model")]
+)
+def test_a_model_with_one_part_packed_saves_and_reloads(kind, part, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(save_model(kind, tmp_path / "float"))
+    packmul.quantize_model(model.get_submodule(part), precision="exact")
+    model.save_pretrained(tmp_path / "packed")
+    again = load_exact(tmp_path / "packed")
+    assert formats_of(again) == formats_of(model) != {}
+    assert torch.equal(logits(again), logits(model))
+
+
+def test_a_merged_adapter_can_be_unmerged_after_packing(tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(load_exact(save_model("llama", tmp_path)), config).eval()
+    expected = logits(model)
+    model.merge_adapter()
+    packmul.quantize_model(model, "affine8", precision="exact")
+    model.unmerge_adapter()
+    assert torch.equal(logits(model), expected)
+
+
+def test_assigning_a_state_dict_brings_its_type():
+    def make():
+        return nn.Sequential(nn.Embedding(40, 64), nn.Linear(64, 64), nn.LayerNorm(64))
+
+    saved = packmul.quantize_model(make().bfloat16()).eval()
+    with torch.device("meta"):
+        empty = make()
+    packmul.quantize_model(empty).eval().load_state_dict(saved.state_dict(), assign=True)
+    assert {parameter.dtype for parameter in empty.parameters()} == {torch.bfloat16}
+    assert torch.equal(empty(IDS), saved(IDS))
+
+
+def test_packing_again_keeps_the_saved_precision(tmp_path):
+    model = packmul.from_pretrained(save_model("llama", tmp_path / "float"), precision="exact")
+    with pytest.warns(UserWarning, match="is now float"):
+        model.model.layers[0].mlp.up_proj.weight.data = torch.randn(128, 64)
+    packmul.quantize_model(model).save_pretrained(tmp_path / "packed")
+    assert packmul.from_pretrained(tmp_path / "packed").lm_head.precision == "exact"

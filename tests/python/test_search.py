@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import packmul
-from support import FLOATS, assert_same_bits, assert_same_tensors, gaussian
+from support import FLOATS, assert_same_bits, assert_same_tensors, each_format_and_axis, gaussian
 
 each_format = pytest.mark.parametrize("format", packmul.formats())
 
@@ -15,26 +15,26 @@ def group_errors(w, format, method=None, dtype=np.float32, group_size=32, **opti
     return np.add.reduceat(error**2, np.arange(0, w.shape[-1], q.group_size), -1)
 
 
-def awkward(dtype):
+def awkward(dtype, largest):
     """Heavy tails, a quiet column, a short last group, and rows that leave nothing to search."""
     w = np.random.default_rng(0).standard_t(3, (72, 110)).astype(np.float32)
     w[:, 5] /= 100
     w[0], w[1], w[2], w[3, 1:] = 0, -3, np.abs(w[2]) + 100, 0
     w[4] *= 1e-6
     if dtype != np.float16:
-        w[5:8] *= np.float32([[1e-40], [1e-20], [1e30]])
+        w[5:8] *= np.float32([[1e-40], [1e-20], [largest]])
     return w.astype(dtype)
 
 
 @each_format
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_no_group_is_worse_than_by_default(format, dtype):
-    w = awkward(dtype)
+    w = awkward(dtype, 1e3 if format.startswith(("q", "iq")) else 1e30)  # ggml's scales are float16
     options = {"tensor_scale": 0.25} if format == "nvfp4" else {}
     for decoded in (np.float32, dtype):
         usual, searched = (group_errors(w, format, m, decoded, **options) for m in (None, "search"))
         assert np.all(searched <= usual * (1 + 1e-12))  # these sums run in another order
-        assert np.any(searched < usual)
+        assert np.any(searched < usual) or format == "iq4_nl"  # whose default is the same sweep
 
 
 @pytest.mark.parametrize("format", ["nf4", "fp4", "dynamic8"])
@@ -69,8 +69,7 @@ def test_it_comes_within_a_fiftieth_of_brute_force(format):
     assert group_errors(w, format, "search", **options).sum() <= 1.02 * least
 
 
-@each_format
-@pytest.mark.parametrize("axis", [-1, 1, None])
+@each_format_and_axis(-1, 1, None)
 def test_neither_threads_nor_the_route_shows(format, axis):
     w = gaussian(2, 70, 250)
     w[..., 7] /= 50

@@ -9,8 +9,7 @@ import torch
 import transformers
 
 import packmul
-from packmul._files import slabs
-from packmul._files.stores import safetensors as store
+from packmul._files import slabs, stores
 from support import CHECKPOINTS, assert_same_tensors
 from tiny_models import config_of, edited, load_exact, save_model, tensors_of
 
@@ -25,7 +24,7 @@ def small_slabs(monkeypatch):
     def shrink():
         cuts, cut = [], slabs.cut
         monkeypatch.setattr(slabs, "SLAB_ELEMENTS", 3000)
-        monkeypatch.setattr(store, "_LARGEST_COPIED", 1000)
+        monkeypatch.setattr(stores, "_LARGEST_COPIED", 1000)
         monkeypatch.setattr(slabs, "cut", lambda shape: cuts.append(cut(shape)) or cuts[-1])
         return cuts
 

@@ -9,8 +9,8 @@ import tokenizers
 import torch
 import transformers
 
-from packmul._files.corpus import read_corpus
-from packmul._files.text_decoding import read_text
+from packmul._files.text.corpus import read_corpus
+from packmul._files.text.decoding import read_text
 from packmul._quality.text import Windows
 from tiny_models import add_tokenizer, save_model
 

@@ -145,11 +145,11 @@ DAMAGE = {
     "vast state": (NF4, in_record(STATE, shape=[2**25, 2**25]), NAMED),
     "vast blocks": (NF4, in_record(STATE, nested_blocksize=2**62), NAMED),
     "vast spec": (OURS, in_record(f"{DOWN}.weight.spec", shape=[2**25, 2**25]), NAMED),
-    "newer tensor": (OURS, in_record(f"{DOWN}.weight.spec", version=2), f"{NAMED}.* has version 2"),
+    "newer tensor": (OURS, in_record(f"{DOWN}.weight.spec", version=3), f"{NAMED}.* has version 3"),
     "newer config": (
         OURS,
-        in_config(quantization_config={"quant_method": "packmul", "format_version": 2}),
-        "config.json has format_version 2",
+        in_config(quantization_config={"quant_method": "packmul", "format_version": 3}),
+        "config.json has format_version 3",
     ),
     "pickle": (FLOAT, pickled, "pickled weights are not read"),
 }
@@ -213,7 +213,7 @@ def test_a_fault_in_a_tensor_or_a_setting_gives_the_user_s_own_path(encoding, tm
         ({}, (generate, evaluate, quantize), f"{folder / WEIGHTS}: {name}"),
         ({"rms_norm_eps": "x"}, (generate, evaluate), f"{folder}/config.json"),
         ({"rope_parameters": {"rope_type": "new"}}, (generate, evaluate), f"can't load {folder} "),
-        ({"quantization_config": {"quant_method": "gptq"}}, (("inspect",), quantize), str(folder)),
+        ({"quantization_config": {"quant_method": "aqlm"}}, (("inspect",), quantize), str(folder)),
     ]:
         (folder / "config.json").write_text(json.dumps(config | fields), encoding)
         for command, *rest in commands:

@@ -170,7 +170,6 @@ WRITES = {
     "add": lambda w: torch.add(torch.ones(N, K), 1, out=w),
     "_foreach_mul_": lambda w: torch._foreach_mul_([torch.ones(1), w], 2),
     "embedding_renorm_": lambda w: F.embedding(IDS, w, max_norm=1),
-    "requires_grad": lambda w: w.requires_grad_(),
     "`data`": lambda w: setattr(w.T, "data", torch.ones(K, N)),
 }
 
@@ -181,6 +180,40 @@ def test_a_write_is_refused_by_name(name):
     with torch.no_grad(), pytest.raises(ValueError, match=f"packed weight.*{name}"):
         WRITES[name](weight)
     assert torch.equal(weight.dequantize(), values)
+
+
+def test_unfreezing_warns_and_changes_nothing():
+    weight = layer().weight
+    with pytest.warns(UserWarning, match="stays frozen"):
+        weight.requires_grad = True
+    assert not weight.requires_grad
+
+
+def test_a_copy_into_one_layer_leaves_others_over_the_same_tensor():
+    q = layer().quantized
+    before, first, second = packmul.dequantize(q), packmul.nn.Linear(q), packmul.nn.Linear(q)
+    first.weight.copy_(layer().weight)
+    assert not torch.equal(first.weight.dequantize(), before)
+    assert torch.equal(second.weight.dequantize(), before)
+    assert torch.equal(packmul.dequantize(q), before)
+
+
+def test_its_missing_floats_are_never_read():
+    floats = nn.Parameter(torch.zeros(N, K), requires_grad=False)
+    floats.data = layer().weight.data
+    with pytest.raises(RuntimeError, match="no floats in memory"):
+        floats.sum()
+    with pytest.raises(TypeError, match="no floats to view"):
+        layer().weight.view(torch.int32)
+
+
+@pytest.mark.parametrize("view", [lambda w: w[:16], lambda w: w.T, lambda w: w[:, 4:]])
+def test_a_view_as_its_data_makes_it_float(view):
+    weight, values = both()
+    with pytest.warns(UserWarning, match="is now float"):
+        weight.data = view(layer().weight.data.copy_(weight))
+    assert type(weight) is nn.Parameter
+    assert torch.equal(weight, view(values))
 
 
 def test_the_writes_that_work():

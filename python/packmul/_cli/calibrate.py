@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from packmul._cli.running import prepare
-from packmul._files.corpus import Corpus
 from packmul._files.planning import Layer
 from packmul._files.quantizing import Rounded
+from packmul._files.text.corpus import Corpus
 from packmul._hf.loading import from_pretrained
 from packmul._quality.calibration import calibrate
 from packmul._quality.models import building, check_causal, load_model

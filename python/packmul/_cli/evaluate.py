@@ -16,11 +16,12 @@ from packmul._cli.rewrite import recipe_for
 from packmul._cli.running import prepare
 from packmul._cli.text import printable, size, table
 from packmul._files.checkpoint import Checkpoint, open_checkpoint
-from packmul._files.corpus import read_corpus
 from packmul._files.destination import Destination
-from packmul._files.folder import has_tokenizer, resolve
+from packmul._files.folder import has_tokenizer
 from packmul._files.quantizing import quantize
 from packmul._files.rewrite import Rewrite
+from packmul._files.sources import resolve
+from packmul._files.text.corpus import read_corpus
 from packmul._files.tools.own import OwnTarget
 from packmul._quality.metrics import Quality, compare
 from packmul._quality.models import load_model, load_tokenizer
@@ -106,18 +107,23 @@ def _recipe(spec: str, group_size: int | None) -> Recipe:
 
 def _folders(names: list[str], revision: str | None) -> dict[str, Path]:
     """The revision is for the names on the Hub. With none of those, `resolve` refuses it."""
-    takers = [name for name in names if not Path(name).expanduser().is_dir()] or names
+    takers = [name for name in names if not Path(name).expanduser().exists()] or names
     return {name: resolve(name, revision if name in takers else None) for name in names}
 
 
 def _open(name: str, folder: Path, reference: Path, arguments: argparse.Namespace) -> _Entrant:
     with about(folder):
         _, checkpoint = open_checkpoint(folder)
-    if has_tokenizer(folder) and has_tokenizer(reference):
-        own, expected = (load_tokenizer(each).get_vocab() for each in (folder, reference))
-        if own != expected:
-            raise ValueError(f"{name} has another tokenizer than the reference")
+    both = (folder, reference)
+    if all(map(has_tokenizer, both)) and _vocabulary(folder) != _vocabulary(reference):
+        raise ValueError(f"{name} has another tokenizer than the reference")
     return _entrant(name, folder, checkpoint, arguments)
+
+
+def _vocabulary(folder: Path) -> dict[str, int]:
+    """Without the fillers that make a GGUF file's as long as its embedding."""
+    ids = load_tokenizer(folder).get_vocab()
+    return {token: id for token, id in ids.items() if token != f"[PAD{id}]"}
 
 
 def _quantized(

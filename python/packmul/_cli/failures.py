@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from packmul._files.folder import CONFIG, is_named, weight_files
+from packmul._files.folder import CONFIG, gguf_parts, is_named, weight_files
+from packmul._files.sources import open_store
 from packmul._files.stand_ins import with_real_names
-from packmul._files.stores.safetensors import SafetensorsStore
 
 
 def describe(error: BaseException, subject: str) -> str:
@@ -30,7 +30,7 @@ def about(folder: Path) -> Iterator[None]:
         yield
     except ValueError as error:
         message = str(error)
-        if is_named(folder, message):
+        if is_named(folder, message) or any(str(part) in message for part in gguf_parts(folder)):
             raise
         if message.startswith(CONFIG):
             raise ValueError(f"{folder}/{message}") from None
@@ -40,5 +40,5 @@ def about(folder: Path) -> Iterator[None]:
 def _holder(folder: Path, message: str) -> Path:
     """The file with the tensor that `message` starts with, or else the folder."""
     with contextlib.suppress(ValueError, OSError, KeyError):
-        return SafetensorsStore(weight_files(folder)).tensors[re.split(r"[\s:\[]", message)[0]].path
+        return open_store(weight_files(folder)).tensors[re.split(r"[\s:\[]", message)[0]].path
     return folder

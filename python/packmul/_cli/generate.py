@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from packmul import _extras
+from packmul._blueprints.settings import UnsupportedError, unsupported
 from packmul._cli.answer import Printer, prompt_for
 from packmul._cli.failures import about
 from packmul._files import folder
 from packmul._files.config import check_config
+from packmul._files.sources import resolve
 from packmul._files.stand_ins import with_real_names
-from packmul._files.text_decoding import decode_text
+from packmul._files.text import tokenizer
+from packmul._files.text.decoding import decode_text
 from packmul._files.tools import quantization_of
-from packmul._lm import tokenizer
-from packmul._lm.model import LanguageModel, generation_config
+from packmul._lm.model import LanguageModel
 from packmul._lm.options import Options
-from packmul._lm.settings import UnsupportedError, unsupported
 from packmul._recipe import Choice
 
 # What a generation_config.json may set: defaults for the decoder, and settings that it lacks,
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     path, reason = None, ""
     if arguments.device == "cpu":
-        path = folder.resolve(arguments.model, arguments.revision)
+        path = resolve(arguments.model, arguments.revision)
         with about(path):
             try:
                 defaults = _sampling_defaults(path)
@@ -71,7 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _sampling_defaults(path: Path) -> dict[str, Any]:
-    config = generation_config(path)
+    config = folder.generation_config(path)
     for name, value in config.items():
         if name in _ONLY_TRANSFORMERS and value not in (None, _ONLY_TRANSFORMERS[name]):
             raise unsupported(name, value)

@@ -12,7 +12,8 @@ import transformers
 
 from packmul._cli.answer import Printer, prompt_for
 from packmul._cli.running import prepare
-from packmul._files.folder import resolve, template_file
+from packmul._files.folder import template_file
+from packmul._files.sources import resolve
 from packmul._fronts.torch.devices import check_present
 from packmul._hf.loading import from_pretrained
 from packmul._lm.streaming import TextStream

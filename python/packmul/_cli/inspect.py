@@ -10,7 +10,7 @@ from packmul._cli.failures import about
 from packmul._cli.text import printable, size, table
 from packmul._files import slabs
 from packmul._files.checkpoint import Checkpoint, open_checkpoint
-from packmul._files.folder import resolve
+from packmul._files.sources import resolve
 from packmul._files.weight import Weight
 
 
@@ -41,7 +41,7 @@ def _describe(checkpoint: Checkpoint, weight: Weight) -> dict[str, Any]:
     return {
         "name": weight.name,
         "shape": list(sliced or q.shape if q else weight.shape),
-        "format": q.format if q else str(weight.dtype),
+        "format": q.format if q else (weight.decoded_from or str(weight.dtype)).lower(),
         "group_size": q.group_size if q else None,
         "double_quant": q.double_quant if q else False,
         "bytes": checkpoint.stored_bytes(weight),

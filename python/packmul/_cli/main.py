@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from packmul import _core, _extras
 from packmul._cli import inspect, rewrite, selftest
 from packmul._cli.failures import describe
 from packmul._cli.parsing import Claim, Parser
-from packmul._cli.text import note
+from packmul._cli.text import note, printable
 from packmul._dtypes import FLOAT_NAMES
+from packmul._files.stand_ins import with_real_names
 from packmul._files.tools import TARGETS
 
 
@@ -92,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     formats = f"Formats: {', '.join(_format_names())}."
-    source = "a folder, or a name on the Hugging Face Hub"
+    source = "a folder, a GGUF file, or a name on the Hugging Face Hub, such as repo:Q4_K_M"
 
     def command(name: str, run: object, summary: str) -> Parser:
         epilog = None if name == "inspect" else formats
@@ -114,8 +116,10 @@ def _parser() -> argparse.ArgumentParser:
 
     def writing(name: str, run: object, summary: str) -> Parser:
         sub = reading(name, run, summary)
-        sub.add_positional("out", "OUT", "the folder to write")
-        sub.add_argument("--format", help="default: affine4, or nf4 for the bitsandbytes layout")
+        sub.add_positional("out", "OUT", "the folder to write, or for gguf the file")
+        sub.add_argument(
+            "--format", help="or for gguf a mix such as q4_k_m; default: affine4, or the layout's"
+        )
         sub.add_argument("--group-size", type=int, metavar="N", help="-1 for whole rows")
         sub.add_argument("--method", help="search, or a tool whose rounding rule to follow")
         sub.add_argument("--double-quant", action="store_true", help="8-bit scales for nf4 and fp4")
@@ -219,6 +223,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _as_note(message: object, *_: object, **__: object) -> str:
+    return f"packmul: {printable(with_real_names(str(message)))}\n"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # As an exception, a polite kill also removes a half-written output.
@@ -226,6 +234,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
+        warnings.formatwarning = _as_note
         if arguments.threads:
             packmul.set_num_threads(arguments.threads)
         arguments.run(arguments)

@@ -12,13 +12,13 @@ from packmul._cli.failures import about
 from packmul._cli.summary import print_summary
 from packmul._files import converting, quantizing
 from packmul._files.checkpoint import open_checkpoint
-from packmul._files.corpus import read_corpus
 from packmul._files.destination import Destination
-from packmul._files.folder import resolve
 from packmul._files.planning import Layer
 from packmul._files.quantizing import Rounded
 from packmul._files.rewrite import Rewrite
+from packmul._files.sources import resolve
 from packmul._files.target import Target
+from packmul._files.text.corpus import read_corpus
 from packmul._files.tools import TARGETS
 from packmul._recipe import SEARCHED_BY_DEFAULT, Choice, Recipe
 
@@ -44,10 +44,10 @@ def quantize(arguments: argparse.Namespace) -> None:
     if arguments.embedding_format is not None:
         as_float = arguments.embedding_format == "float"
         embedding = None if as_float else _choice(target, arguments.embedding_format, {})
-        recipe = replace(recipe, embedding=embedding)
+        recipe = replace(recipe, embedding=embedding, embedding_is_named=True)
 
     calibrator = _calibrator(arguments) if calibrating else None
-    rewrite, out = _begin(arguments)
+    rewrite, out = _begin(arguments, [Path(file) for file in (arguments.calibrate or [])[-1:]])
     calibrate = functools.partial(calibrator, rewrite.source) if calibrator else None
     with about(rewrite.source):
         report = quantizing.quantize(rewrite, out, recipe, calibrate)
@@ -87,7 +87,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _choice(target: type[Target], format: str | None, options: Mapping[str, Any]) -> Choice:
-    name = _core.find_format(format or target.default_format).name
+    name = target.format_named(format or target.default_format)
     given = {key: value for key, value in options.items() if value is not None}
     if "scale_rule" in given:
         given.setdefault("method", None)  # a layout's own method may have no such rules
@@ -106,12 +106,20 @@ def _calibrator(arguments: argparse.Namespace) -> Callable[[Path, Sequence[Layer
     )
 
 
-def _begin(arguments: argparse.Namespace) -> tuple[Rewrite, Destination]:
-    out = Destination(Path(arguments.out).expanduser(), arguments.overwrite)
-    if not Path(arguments.model).expanduser().is_dir():
+def _begin(
+    arguments: argparse.Namespace, other_inputs: Sequence[Path] = ()
+) -> tuple[Rewrite, Destination]:
+    kind = TARGETS[arguments.layout]
+    out = kind.destination(Path(arguments.out).expanduser(), arguments.overwrite, other_inputs)
+    if not Path(arguments.model).expanduser().exists():
         out.check(None)  # before the download
     source = resolve(arguments.model, arguments.revision, with_modules=True)
     out.check(source)
+    if (source / "adapter_config.json").exists():
+        out.notes.append(f"left out the adapter in {arguments.model}; merge it first to keep it")
     with about(source):
-        source, checkpoint = open_checkpoint(source)
-        return Rewrite(source, checkpoint, TARGETS[arguments.layout](checkpoint.architecture)), out
+        source, checkpoint = open_checkpoint(source, always_fuses=kind.needs_stacks)
+        target = kind(checkpoint.architecture)
+        if vars(arguments).get("requantize", True):
+            target.mix = (arguments.format or kind.default_format).lower()
+        return Rewrite(source, checkpoint, target), out

@@ -14,7 +14,7 @@ _LARGE = 0.01  # as a share of the output
 
 
 def print_summary(report: Report, out: Destination, verbose: bool) -> None:
-    for each in out.notes:
+    for each in (*report.notes, *out.notes):
         note(each)
     before, after = report.bytes_before, report.bytes_after
     for title, reasons, sizes in (

@@ -30,6 +30,13 @@ _TRANSPOSED_EXPERTS = {
     "llama4_text",
     "openai_privacy_filter",
 }
+# The ending of a vector that divides its module's output, as AWQ gives some activations.
+DIVISORS = ".divisors"
+# These have no bias in a projection unless a setting says so, or it is one of Qwen2's q, k and v.
+_RARELY_BIASED = {
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "phi3"),
+    *("gemma", "gemma2", "gemma3_text"),
+}
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
@@ -86,6 +93,17 @@ class Architecture:
         if _HEAD.fullmatch(module):
             return LayerKind.HEAD
         return LayerKind.EMBEDDING if _EMBEDDING.fullmatch(module) else LayerKind.LINEAR
+
+    def lacks_bias(self, module: str) -> bool:
+        """Whether a linear layer is known to have none."""
+        kind = str(self.text_config.get("model_type"))
+        if ".experts." in module:
+            return not self.is_gpt_oss
+        if kind not in _RARELY_BIASED or not re.match(r"(model\.|language_model\.)+layers", module):
+            return module == "lm_head" and kind in _RARELY_BIASED
+        if kind.startswith("qwen2") and module.endswith(("q_proj", "k_proj", "v_proj")):
+            return False
+        return not self.text_config.get("attention_bias" if "attn" in module else "mlp_bias")
 
     def is_experts(self, name: str) -> bool:
         return bool(_EXPERTS.fullmatch(name))

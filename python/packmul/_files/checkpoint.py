@@ -3,17 +3,17 @@
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from packmul._files import experts, folder, slabs
+from packmul._files import experts, folder, slabs, sources
 from packmul._files.architecture import Architecture
 from packmul._files.config import check_config, check_shape
-from packmul._files.reader import Contents, Entry, Slicing
+from packmul._files.reader import ACTIVATION_SCALES, Contents, Entry, Slicing
 from packmul._files.stores import Store, Tensors
-from packmul._files.stores.safetensors import SafetensorsStore
-from packmul._files.tools import quantization_of, reader_for
+from packmul._files.tools import quantization_of, reader_class
 from packmul._files.weight import Weight, naming
 from packmul._tensor import QuantizedTensor
 
@@ -27,12 +27,17 @@ class Checkpoint:
         store: Store,
         settings: Mapping[str, Any] | None,
         has_model: bool = True,
+        fuses: bool = True,
     ) -> None:
-        """With a model, shapes are compared with its own. Without, the config has to serve."""
+        """With a model, shapes are compared with its own. Without, the config has to serve.
+
+        Experts that are stored one by one become stacks if it `fuses`.
+        """
         self._has_model = has_model
-        self._reader = reader_for(settings)
-        self.store, self.settings, self.tool = store, settings, self._reader.method
         self.architecture = Architecture(config)
+        self._reader = reader_class(settings, store)(settings or {}, self.architecture)
+        self.store, self.settings = store, settings
+        self.tool = self._reader.method if settings else "float"
 
         entries = list(self._reader.entries(store))
         claimed = {key for entry in entries for key in entry.keys.values()}
@@ -41,7 +46,9 @@ class Checkpoint:
         contents = self._reader.restored(Contents(weights, self.architecture), has_model)
         self.architecture = contents.architecture
         self.obstacle, self.left_out = contents.obstacle, contents.left_out
-        fused = experts.as_in_models(contents.weights, self.architecture)
+        fused = (
+            experts.as_in_models(contents.weights, self.architecture) if fuses else contents.weights
+        )
         self.weights = sorted(fused, key=lambda weight: _in_order(weight.name))
 
     @property
@@ -58,18 +65,28 @@ class Checkpoint:
     def where(self, weight: Weight) -> Path:
         return self.store.tensors[weight.keys[0]].path
 
+    def refuse_decoding(self) -> None:
+        """Unless the user has asked for that, every packed weight has to stay packed."""
+        for weight in self.weights:
+            if weight.decoded_from:
+                raise ValueError(
+                    f"{self.where(weight)}: {weight.keys[0]} has the type {weight.decoded_from}, "
+                    "which packmul can only decode: use `packmul convert --requantize`, or "
+                    "`from_pretrained` with dequantize=True"
+                )
+
+    def warn_of_activation_scales(self) -> None:
+        if count := list(self.left_out.values()).count(ACTIVATION_SCALES):
+            warnings.warn(f"left out {count} {ACTIVATION_SCALES}", stacklevel=3)
+
     def _check_shape(self, key: str, name: str, shape: tuple[int, ...]) -> None:
         if not self._has_model:
             check_shape(self.config, self.store.tensors[key].path, name, shape)
 
     def _float(self, name: str) -> Weight:
-        stored = self.store.tensors[name]
-        if self.settings and name.endswith(".weight") and stored.dtype.kind in "iu":
-            raise ValueError(f"{stored.path}: {name} is packed, but its scales are missing")
-        self._check_shape(name, name, stored.shape)
-        return Weight(
-            name, (name,), functools.partial(self.store.read, name), stored.shape, stored.dtype
-        )
+        weight = self._reader.unclaimed(self.store, name)
+        self._check_shape(name, weight.name, weight.shape)
+        return weight
 
     def _packed(self, entry: Entry) -> Weight:
         slicing = functools.cache(lambda: self._slicing(entry))
@@ -80,7 +97,7 @@ class Checkpoint:
             with naming(f"{self.store.tensors[first].path}: {slabs.label(entry.name, part)}"):
                 tensors = self._read(entry, part, found)
                 length = part.stop - part.start if part else None
-                q = self._reader.read(entry, tensors, self.architecture.dtype_name, length)
+                q = self._reader.read(entry, tensors, length)
             self._check_shape(first, entry.name, found.shape if found else q.shape)
             return q
 
@@ -88,7 +105,8 @@ class Checkpoint:
             found = slicing()
             return found.shape if found and found.independent else ()
 
-        return Weight(entry.name, tuple(entry.keys.values()), load, sliced_shape=sliced_shape)
+        keys = tuple(entry.keys.values())
+        return Weight(entry.name, keys, load, sliced_shape=sliced_shape, ordered=entry.ordered)
 
     def _slicing(self, entry: Entry) -> Slicing | None:
         with contextlib.suppress(LookupError, TypeError, ValueError):
@@ -109,15 +127,19 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str], raw_if_packed: bool = False
+    model: str | os.PathLike[str], raw_if_packed: bool = False, always_fuses: bool = True
 ) -> tuple[Path, Checkpoint]:
-    """`raw_if_packed` is for those who hand a quantized model's tensors straight to C++."""
-    path = folder.resolve(model)
+    """`raw_if_packed` is for those who hand a quantized model's tensors straight to C++.
+
+    A model's own code has no place for stacks of experts, unless its files have them.
+    """
+    path = sources.resolve(model)
     config = folder.read_json(path / "config.json")
     check_config(config, path / "config.json")
     files, settings = folder.weight_files(path), quantization_of(config)
-    store = SafetensorsStore(files, raw=raw_if_packed and bool(settings))
-    return path, Checkpoint(config, store, settings, has_model=False)
+    store = sources.open_store(files, raw=raw_if_packed and bool(settings))
+    fuses = always_fuses or "auto_map" not in config
+    return path, Checkpoint(config, store, settings, has_model=False, fuses=fuses)
 
 
 def _in_order(name: str) -> list[tuple[int, str]]:

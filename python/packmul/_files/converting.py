@@ -1,7 +1,11 @@
 """Moving a checkpoint's packed weights into another tool's layout, file to file."""
 
+from typing import Any
+
+from numpy.typing import NDArray
+
 from packmul._files import slabs
-from packmul._files.destination import Destination, all_or_nothing
+from packmul._files.destination import Destination
 from packmul._files.rewrite import SMALL_KINDS, Report, Rewrite, Work
 from packmul._files.slabs import Slab
 from packmul._files.stores import Tensors
@@ -17,12 +21,16 @@ def convert(rewrite: Rewrite, out: Destination, fallback: Choice | None) -> Repo
         raise ValueError(f"{rewrite.source} is not quantized; `packmul quantize` does that")
     if fallback:
         rewrite.check_holds(fallback)
+    elif rewrite.target.layout != "float":
+        rewrite.checkpoint.refuse_decoding()
     recorded = settings if rewrite.checkpoint.tool == "packmul" else {"format": None}
-    with all_or_nothing(out) as new:
+    with out.filling() as new:
         return rewrite.write(new, lambda weight: converted(rewrite, weight, fallback), recorded)
 
 
 def converted(rewrite: Rewrite, weight: Weight, fallback: Choice | None) -> Work:
+    if weight.decoded_from and fallback:
+        return _rounded_again(rewrite, weight, fallback)
     if not weight.packed:
         return rewrite.copied(weight, None)
     shape = weight.sliced_shape()
@@ -39,7 +47,7 @@ def _repacked(rewrite: Rewrite, weight: Weight, slab: Slab, fallback: Choice | N
     reason = rewrite.target.refusal(weight.name, role)
     if reason is None:
         try:
-            return rewrite.as_packed(weight, q)
+            return rewrite.as_packed(weight, q, slab)
         except ValueError as error:
             reason = str(error)
         if fallback is None and role not in SMALL_KINDS:
@@ -47,10 +55,39 @@ def _repacked(rewrite: Rewrite, weight: Weight, slab: Slab, fallback: Choice | N
                 f"{weight.name}: {reason}; --requantize rounds it again, in `packmul convert`"
             )
     values = dequantize(q)
-    if fallback and role not in SMALL_KINDS and not rewrite.target.refusal(weight.name, role):
-        again = fallback.apply(slabs.label(weight.name, slab), values)
+    allowed = fallback and role not in SMALL_KINDS
+    return _as_best_held(rewrite, weight, slab, values, fallback if allowed else None, reason)
+
+
+def _rounded_again(rewrite: Rewrite, weight: Weight, fallback: Choice) -> Work:
+    splits = rewrite.target.takes_slabs(weight.name) and slabs.can_quantize(fallback, weight.shape)
+    splits = splits and rewrite.planner.slices_alike(weight, weight.shape)
+    reason = f"packmul can't hold {weight.decoded_from}"
+
+    def make(slab: Slab) -> Tensors:
+        values = rewrite.planner.oriented(weight, weight.load(slab))
+        return _as_best_held(rewrite, weight, slab, values, fallback, reason)
+
+    return slabs.cut(weight.shape) if splits else [None], make
+
+
+def _as_best_held(
+    rewrite: Rewrite,
+    weight: Weight,
+    slab: Slab,
+    values: NDArray[Any],
+    fallback: Choice | None,
+    reason: str,
+) -> Tensors:
+    """`values` are [..., out, in], and `reason` is why they could not stay as they were."""
+    role = rewrite.architecture.role(weight.name, values.shape)
+    if fallback and not rewrite.target.refusal(weight.name, role):
+        choice = rewrite.target.adjusted(weight.name, values.shape, fallback, False)
         try:
-            tensors = rewrite.as_packed(weight, again)
+            if isinstance(choice, str):
+                raise ValueError(choice)
+            again = choice.apply(slabs.label(weight.name, slab), values)
+            tensors = rewrite.as_packed(weight, again, slab)
             rewrite.report.requantized[weight.name] = reason
             return tensors
         except ValueError as error:

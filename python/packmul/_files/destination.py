@@ -8,11 +8,11 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from packmul._files import folder, swap
+from packmul._files import folder, side_files, swap
 from packmul._files.ownership import holds_model, obstacle, own_files
 
 WORK = ".packmul-partial"
@@ -22,11 +22,12 @@ WORK = ".packmul-partial"
 class Destination:
     path: Path
     overwrite: bool
+    other_inputs: Sequence[Path] = ()
     notes: list[str] = field(default_factory=list)  # on the files of others that were in the way
 
     def check(self, source: Path | None) -> None:
         """Refuses before any work is done. `source` is None until it has been downloaded."""
-        incoming = folder.side_files(source) if source else []
+        incoming = side_files.of(source) if source else []
         if not self.path.exists():
             return
         if not self.path.is_dir():
@@ -36,11 +37,18 @@ class Destination:
                 pass
         if source is not None and self._endangers(source):
             raise ValueError(f"{self.path} holds the input; write somewhere else")
-        self._replaced(source or self.path, incoming)
+        deleted, _ = self._replaced(source or self.path, incoming)
+        for file in filter(Path.exists, self.other_inputs):
+            if any((self.path / n).exists() and file.samefile(self.path / n) for n in deleted):
+                raise ValueError(f"{file} is an input, and would be deleted with the old model")
+
+    def filling(self) -> contextlib.AbstractContextManager[Path]:
+        """A folder to write in, whose content takes effect if the block succeeds."""
+        return all_or_nothing(self)
 
     def _endangers(self, source: Path) -> bool:
         """By identity, since a mount gives a folder a second name that no path resolves to."""
-        files = [*source.iterdir(), *(source / name for name in folder.side_files(source))]
+        files = [*source.iterdir(), *(source / name for name in side_files.of(source))]
         with contextlib.suppress(ValueError, OSError):  # opening the input reports these
             files += folder.weight_files(source)
         files = [file for file in files if file.is_file()]
@@ -91,6 +99,10 @@ class Destination:
             if (out / name).exists():
                 _duplicate(out / name, new / spare)
                 self.notes.append(f"{out / name} was in the way, and is now {spare}")
+        if (out / "adapter_config.json").exists():
+            self.notes.append(
+                f"kept the adapter in {out}, which Transformers will apply to this model"
+            )
         return deleted | renamed
 
 
@@ -102,7 +114,7 @@ def all_or_nothing(out: Path | Destination) -> Iterator[Path]:
     """
     to = out if isinstance(out, Destination) else Destination(out, overwrite=True)
     try:
-        with _made(to.path.resolve()), _workplace(to.path) as work:
+        with made(to.path.resolve()), _workplace(to.path) as work:
             new = work / "new"
             to._replaced(new, ())  # another run may have finished since the check
             new.mkdir()
@@ -120,7 +132,7 @@ def all_or_nothing(out: Path | Destination) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _made(out: Path) -> Iterator[None]:
+def made(out: Path) -> Iterator[None]:
     missing = [path for path in (out, *out.parents) if not path.exists()]
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -138,10 +150,11 @@ def _made(out: Path) -> Iterator[None]:
 def _workplace(out: Path) -> Iterator[Path]:
     """A hidden folder in `out`, which one run has at a time."""
     work = out.resolve() / WORK
-    if not all(path.resolve().is_relative_to(work) for path in (work, *work.glob("*"))):
+    entries = set(work.glob("*")) - {work / "link"}  # which is only ever renamed or deleted
+    if not all(path.resolve().is_relative_to(work) for path in (work, *entries)):
         raise FileExistsError(f"{work} has a link that leads out of it; remove that")
     try:
-        with _locked(work / "lock", out):
+        with locked(work / "lock", out):
             try:
                 swap.settle(work)
                 yield work
@@ -153,7 +166,7 @@ def _workplace(out: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _locked(path: Path, out: Path) -> Iterator[None]:
+def locked(path: Path, out: Path) -> Iterator[None]:
     """A file, since network file systems don't share their locks on folders."""
     busy = f"another run is writing to {out}"
     try:

@@ -1,5 +1,6 @@
-"""Experts as files hold them, one by one or in MLX's stacks, and as models do: fused and 3-D."""
+"""Experts as files hold them, one by one or by projection, and as models do: fused and 3-D."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,10 +16,9 @@ from packmul._files.weight import Weight, naming
 from packmul._tensor import QuantizedTensor
 
 _SINGLE = re.compile(r"(.*)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.(weight)")
-_MLX_STACK = re.compile(
-    r"(.*)\.(?:switch_mlp|experts)\.()(gate_proj|up_proj|down_proj)\.(weight|bias)"
-)
+_STACK = re.compile(r"(.*)\.(?:switch_mlp|experts)\.()(gate_proj|up_proj|down_proj)\.(weight|bias)")
 _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_NAMED_AS_MIXTRAL = {"mixtral", "minimax", "minimax_m2", "phimoe"}
 _GRANITE = {
     ".block_sparse_moe.input_linear.weight": ".block_sparse_moe.experts.gate_up_proj",
     ".block_sparse_moe.output_linear.weight": ".block_sparse_moe.experts.down_proj",
@@ -85,7 +85,7 @@ def _fuse(weights: Sequence[Weight], architecture: Architecture) -> Iterator[Wei
         lambda: defaultdict(dict)
     )
     for weight in weights:
-        found = _SINGLE.fullmatch(weight.name) or _MLX_STACK.fullmatch(weight.name)
+        found = _SINGLE.fullmatch(weight.name) or _STACK.fullmatch(weight.name)
         if found and not architecture.is_rearranged(weight.name):
             block, index, projection, kind = found.groups()
             blocks[block, "_bias" * (kind == "bias")][_MIXTRAL.get(projection, projection)][
@@ -130,12 +130,14 @@ def _fused(
     keys = tuple(key for piece in pieces for key in piece.keys)
     if first.packed:
         return Weight(name, keys, fusion.load_packed, sliced_shape=fusion.sliced_shape)
+    decoded_from = next((piece.decoded_from for piece in pieces if piece.decoded_from), None)
     if len(first.shape) != 2 + stacked - name.endswith("_bias"):
         raise ValueError(f"{first.name} has shape {first.shape}, which is not an expert's")
     outputs, *inputs = first.shape[stacked:]
     shape = (per_expert * outputs, *inputs)[:: -1 if architecture.transposes_experts else 1]
+    shape = (fusion.count, *shape)
     return Weight(
-        name, keys, fusion.load_floats, (fusion.count(), *shape), first.dtype, rearranged=True
+        name, keys, fusion.load_floats, shape, first.dtype, True, decoded_from=decoded_from
     )
 
 
@@ -152,6 +154,7 @@ class _Fusion:
     stacked: bool
     architecture: Architecture
 
+    @functools.cached_property
     def count(self) -> int:
         if not self.stacked:
             return len(self.pieces) // self.per_expert
@@ -161,18 +164,19 @@ class _Fusion:
         return first[0]
 
     def sliced_shape(self) -> tuple[int, ...]:
-        shape, *others = (piece.sliced_shape() for piece in self.pieces)
-        if len(shape) != 2 + self.stacked or any(other != shape for other in others):
+        first = self.pieces[0]
+        shape = first.sliced_shape() if self.stacked else first.logical_shape()
+        if len(shape) != 2 + self.stacked:
             return ()
-        return self.count(), self.per_expert * shape[-2], shape[-1]
+        return self.count, self.per_expert * shape[-2], shape[-1]
 
     def load_packed(self, part: slice | None = None) -> QuantizedTensor:
-        chosen = range(self.count())[part or slice(None)]
+        chosen = range(self.count)[part or slice(None)]
         with naming(self.name):
             return _rows.stack(map(self._packed, chosen), len(chosen))
 
     def load_floats(self, part: slice | None = None) -> NDArray[Any]:
-        chosen, first = range(self.count())[part or slice(None)], self.pieces[0]
+        chosen, first = range(self.count)[part or slice(None)], self.pieces[0]
         outputs, *inputs = first.shape[self.stacked :]
         axis = 1 if self.architecture.is_gpt_oss else 0
         joined = np.empty((len(chosen), self.per_expert * outputs, *inputs), first.dtype)
@@ -188,13 +192,46 @@ class _Fusion:
         return [piece.load() for piece in self.pieces[start : start + self.per_expert]]
 
     def _packed(self, expert: int) -> QuantizedTensor:
-        halves = [_rows.only_matrix(q) if self.stacked else q for q in self._halves(expert)]
+        ordered = self.pieces[0].ordered
+        halves = [
+            _rows.only_matrix(q) if self.stacked else _rows.as_piece(q, ordered)
+            for q in self._halves(expert)
+        ]
         shapes = {q.shape for q in halves}
         if len(shapes) != 1 or len(halves[0].shape) != 2:
             raise ValueError(f"expert {expert} has the shapes {sorted(shapes)}")
+        if len(halves) == 1:
+            return halves[0]
         outputs = halves[0].shape[0]
         matrix = _rows.concatenate(halves, self.per_expert * outputs)
         if not self.architecture.is_gpt_oss:
             return matrix
         order = np.arange(matrix.shape[0]).reshape(self.per_expert, outputs).T
         return _rows.take_rows(matrix, order.ravel().tolist())
+
+
+def one_by_one(
+    name: str, q: QuantizedTensor, first: int, architecture: Architecture
+) -> Iterator[tuple[str, QuantizedTensor]]:
+    """The reverse: the linear layers in a stack, or in a slab of it from expert `first`."""
+    block, _, projection = name.rpartition(".experts.")
+    parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
+    if architecture.model_types & _NAMED_AS_MIXTRAL:
+        block = re.sub(r"\.mlp$", ".block_sparse_moe", block)
+        parts = [key for part in parts for key in _MIXTRAL if _MIXTRAL[key] == part]
+    rows = q.shape[1] // len(parts)
+    for expert in range(q.shape[0]):
+        matrix = _rows.only_matrix(_rows.take_rows(q, [expert]))
+        for i, part in enumerate(parts):
+            share = _rows.take_rows(matrix, range(i * rows, (i + 1) * rows))
+            yield f"{block}.experts.{first + expert}.{part}", share
+
+
+def are_stored_one_by_one(architecture: Architecture) -> bool:
+    return not (architecture.transposes_experts or architecture.model_types & _STORED_NAMES.keys())
+
+
+def stored_name(name: str, architecture: Architecture) -> str:
+    """Of a tensor beside experts that are stored one by one."""
+    renames = architecture.model_types & _NAMED_AS_MIXTRAL
+    return name.replace(".mlp.", ".block_sparse_moe.") if renames else name

@@ -8,21 +8,22 @@ from pathlib import Path
 from packmul._files import folder
 
 _INDEXES = (folder.INDEX, "pytorch_model.bin.index.json")
+_NUMBER = "[0-9]" * 5
 _WEIGHTS = (
-    *("model.safetensors", "model-[0-9]*-of-*[0-9].safetensors", *_INDEXES),
-    *("pytorch_model.bin", "pytorch_model-[0-9]*-of-*[0-9].bin"),
+    *("model.safetensors", f"model-{_NUMBER}-of-{_NUMBER}.safetensors", *_INDEXES),
+    *("pytorch_model.bin", f"pytorch_model-{_NUMBER}-of-{_NUMBER}.bin"),
 )
 # What loaders look for by name, so that one left from another model would be mixed in.
 _NAMES = (
     *_WEIGHTS,
     *(folder.CONFIG, "generation_config.json", "quantize_config.json", "quantization_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "normalizer.json", "tekken.json", "*.tiktoken"),
+    *("vocab.json", "vocab.txt", "merges.txt", "normalizer.json", "tekken.json", "qwen.tiktoken"),
     *("tokenizer.model", "tiktoken.model", "spiece.model", "spm.model", "sentencepiece*.model"),
     *("source.spm", "target.spm", "chat_template.jinja", "chat_template.json"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     *(folder.MODULES, "sentence_*_config.json", "config_sentence_transformers.json"),
-    *("router_config.json", "dict.txt"),
+    "router_config.json",
 )
 
 

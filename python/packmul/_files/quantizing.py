@@ -1,13 +1,13 @@
 """Packing a checkpoint's float weights, file to file."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from packmul._files import slabs
 from packmul._files.converting import converted
-from packmul._files.destination import Destination, all_or_nothing
+from packmul._files.destination import Destination
 from packmul._files.planning import Layer
 from packmul._files.rewrite import Report, Rewrite, Work
 from packmul._files.slabs import Slab
@@ -32,6 +32,7 @@ def quantize(
     rewrite: Rewrite, out: Destination, recipe: Recipe, calibrate: Calibrator | None = None
 ) -> Report:
     """Packs what is in float. What is packed already keeps its codes and scales."""
+    rewrite.checkpoint.refuse_decoding()
     rewrite.check_holds(recipe.linear)
     recipe.check_patterns(
         [name for weight in rewrite.planner.weights for name in rewrite.planner.names(weight)]
@@ -49,9 +50,11 @@ def quantize(
             "`packmul convert` changes its layout"
         )
     recorded = recipe.to_config() | ({"calibrated": True} if calibrate else {})
+    if settings and settings.get("format") != recorded["format"]:
+        recorded = {"format": None}  # it is no one recipe's work
     if settings.get("precision"):
         recorded["precision"] = settings["precision"]
-    with all_or_nothing(out) as new:  # first, so that a bad place to write costs no work
+    with out.filling() as new:  # first, so that a bad place to write costs no work
         rounded = calibrate(layers) if calibrate else Rounded()
         rewrite.report.uncalibrated = rounded.uncalibrated
         return rewrite.write(
@@ -64,9 +67,16 @@ def quantize(
 def _planned(rewrite: Rewrite, weight: Weight, recipe: Recipe) -> Layer | str:
     """How a weight is to be packed, or the reason that it stays in float."""
     layer = rewrite.planner.plan(weight, recipe, rewrite.target.refusal)
-    if isinstance(layer, Layer):
-        rewrite.check_holds(layer.choice, weight.name)
-    return layer
+    if isinstance(layer, str):
+        return layer
+    overridden = recipe.is_named(
+        rewrite.planner.names(weight), rewrite.planner.role_by_name(weight)
+    )
+    choice = rewrite.target.adjusted(weight.name, layer.shape, layer.choice, overridden)
+    if isinstance(choice, str):
+        return choice
+    rewrite.check_holds(choice, weight.name)
+    return replace(layer, choice=choice)
 
 
 def _quantized(
@@ -85,7 +95,7 @@ def _quantized(
     def make(slab: Slab) -> Tensors:
         q = calibrated or choice.apply(slabs.label(layer.name, slab), layer.load(slab))
         try:
-            return rewrite.as_packed(weight, q)
+            return rewrite.as_packed(weight, q, slab)
         except ValueError as error:
             # The layout refuses this shape, and its own tool leaves such weights in float.
             return rewrite.as_float(weight, weight.load(slab), str(error), slab)
@@ -96,7 +106,7 @@ def _quantized(
 def _fits(rewrite: Rewrite, layer: Layer) -> bool:
     """Whether the target can hold rows of its length."""
     try:
-        rewrite.target.export(layer.choice.apply("", np.ones((2, layer.shape[-1]), np.float32)))
+        rewrite.target.export(layer.choice.apply("", np.ones((32, layer.shape[-1]), np.float32)))
     except ValueError:
         return False
     return True

@@ -1,8 +1,10 @@
 """What reading a checkpoint asks of the tool that wrote it."""
 
+import functools
 import json
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -15,6 +17,14 @@ from packmul._tensor import QuantizedTensor, from_tensors
 
 Settings: TypeAlias = Mapping[str, Any]
 
+ACTIVATION_SCALES = (
+    "scales for rounding activations, which packmul does in its own way or not at all"
+)
+_ACTIVATION = re.compile(
+    r".*[._]((in|out)put_(global_)?(scale|zero_point)|activation_scale)"
+    r"|.*\.([kvq]|kv|prob)_(scale|zero_point)"
+)
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -23,6 +33,7 @@ class Entry:
     name: str
     keys: Mapping[str, str]
     options: Mapping[str, Any] = field(default_factory=dict)
+    ordered: bool = False  # as for `Weight`
 
 
 @dataclass(frozen=True)
@@ -51,8 +62,8 @@ class Reader:
     title: ClassVar[str] = "float"
     layout: ClassVar[str]  # of `from_tensors`
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, architecture: Architecture) -> None:
+        self.settings, self.architecture = settings, architecture
 
     @classmethod
     def recognizes(cls, settings: Settings) -> bool:
@@ -62,11 +73,21 @@ class Reader:
     def entries(self, store: Store) -> Iterator[Entry]:
         return iter(())
 
-    def read(
-        self, entry: Entry, tensors: Tensors, dtype: str | None, length: int | None
-    ) -> QuantizedTensor:
-        """`dtype` is the config's. `length` is that of the first axis, if it has been sliced."""
-        return from_tensors(self.layout, tensors, **entry.options)
+    def read(self, entry: Entry, tensors: Tensors, length: int | None) -> QuantizedTensor:
+        """`length` is that of the first axis, if it has been sliced."""
+        dtype = self.architecture.dtype_name
+        return from_tensors(self.layout, tensors, **entry.options, dtype=dtype)
+
+    def unclaimed(self, store: Store, name: str) -> Weight:
+        """A tensor that is in no entry."""
+        stored = store.tensors[name]
+        is_code = stored.dtype.kind in "iu" and name.endswith((".weight", ".qweight", "_packed"))
+        if self.settings and (is_code or stored.dtype.name.startswith("float8")):
+            raise ValueError(f"{stored.path}: {name} is packed, but its scales are missing")
+        if stored.dtype.name.startswith("float8"):
+            raise ValueError(f"{stored.path}: {name} is FP8, but config.json does not say how")
+        load = functools.partial(store.read, name)
+        return Weight(name, (name,), load, stored.shape, stored.dtype)
 
     def slicing(self, store: Store, entry: Entry) -> Slicing | None:
         """May raise for a damaged weight, which is then read whole, and refused there."""
@@ -96,17 +117,22 @@ class Reader:
 class UnrecordedReader(Reader):
     """For layouts with no record: each tensor has the weight's first axis, and none its type."""
 
-    def read(
-        self, entry: Entry, tensors: Tensors, dtype: str | None, length: int | None
-    ) -> QuantizedTensor:
+    def read(self, entry: Entry, tensors: Tensors, length: int | None) -> QuantizedTensor:
         coded = "scales" in tensors and tensors["scales"].dtype == np.uint8
-        own = dtype or ("bfloat16" if coded else None)
+        own = self.architecture.dtype_name or ("bfloat16" if coded else None)
         return from_tensors(self.layout, tensors, **entry.options, dtype=own)
 
     def slicing(self, store: Store, entry: Entry) -> Slicing | None:
         *leading, groups = store.tensors[entry.keys["scales"]].shape
         lengths = {name: 1 for name in entry.keys if name != "global_scale"}
         return Slicing((*leading, groups * entry.options["group_size"]), lengths)
+
+
+def without_activation_scales(contents: Contents) -> Contents:
+    """They say how a tool rounds activations and its cache, and none is folded into a weight."""
+    found = {w.name: ACTIVATION_SCALES for w in contents.weights if _ACTIVATION.fullmatch(w.name)}
+    weights = [weight for weight in contents.weights if weight.name not in found]
+    return replace(contents, weights=weights, left_out={**contents.left_out, **found})
 
 
 def stems(store: Store, *suffixes: str) -> list[str]:
@@ -121,13 +147,14 @@ def present(store: Store, keys: Mapping[str, str]) -> dict[str, str]:
 
 
 def recorded_entries(store: Store, *markers: str) -> Iterator[Entry]:
-    """For layouts that name a weight's tensors by adding to its name, in one part or two."""
+    """For layouts that name a weight's tensors by adding to its name."""
     own: dict[str, dict[str, str]] = {name: {} for name in stems(store, *markers)}
     for key in store.tensors:
-        parts = key.split(".")
-        for name in (".".join(parts[: len(parts) - dropped]) for dropped in range(3)):
-            if name in own:
-                own[name]["weight" + key.removeprefix(name)] = key
+        name = key
+        while name and name not in own:
+            name = name.rpartition(".")[0]
+        if name:
+            own[name]["weight" + key.removeprefix(name)] = key
     return (Entry(name, keys) for name, keys in own.items())
 
 

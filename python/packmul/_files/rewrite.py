@@ -1,6 +1,6 @@
 """Writing one checkpoint from another, whatever is done to each weight on the way."""
 
-import shutil
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packmul._dtypes import FLOAT_NAMES
-from packmul._files import completeness, folder, slabs
+from packmul._files import completeness, slabs
 from packmul._files.architecture import module_of
 from packmul._files.checkpoint import Checkpoint
 from packmul._files.planning import Planner
@@ -19,7 +19,6 @@ from packmul._files.progress import progress
 from packmul._files.slabs import Slab
 from packmul._files.spooling import spool
 from packmul._files.stores import Tensors
-from packmul._files.stores.safetensors import ShardWriter
 from packmul._files.target import Target
 from packmul._files.weight import Weight
 from packmul._recipe import Choice, LayerKind
@@ -38,6 +37,7 @@ class Report:
     requantized: dict[str, str] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
     uncalibrated: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 # A weight's slabs, and what gives the tensors of each.
@@ -52,15 +52,21 @@ class Rewrite:
             raise ValueError(f"{source}: {checkpoint.obstacle}")
         self.source, self.checkpoint, self.target = source, checkpoint, target
         self.architecture = checkpoint.architecture
+        if any(weight.name.startswith("_orig_mod.") for weight in checkpoint.weights):
+            raise ValueError(
+                f"{source} has torch.compile's names, which start with _orig_mod.; save the "
+                "model's `_orig_mod` instead"
+            )
         if missing := completeness.missing(checkpoint.weights, self.architecture):
             raise ValueError(f"{source} lacks {missing}")
         self.planner = Planner(checkpoint)
         omitted = {w.name: why for w in self.planner.weights if (why := target.omission(w.name))}
         self.weights = [weight for weight in self.planner.weights if weight.name not in omitted]
-        target.begin([weight.name for weight in self.weights])
+        target.begin([weight.name for weight in self.weights], source)
         self.report = Report(checkpoint.nbytes, dropped=self.planner.dropped | omitted)
         self._float_linears: dict[str, None] = {}
         self._dtype: str | None = None
+        self._held: set[Choice] = set()
 
     def write(
         self, new: Path, rewritten: Callable[[Weight], Work], recorded: Mapping[str, Any]
@@ -71,16 +77,20 @@ class Rewrite:
         )
         sizes = [self.checkpoint.stored_bytes(weight) for weight in weights]
         with progress(sum(sizes), "B") as bar:
-            writer = ShardWriter(new, self.target.framework)
+            writer = self.target.writer(new)
             for weight, size in zip(weights, sizes, strict=True):
                 pieces, make = rewritten(weight)
-                writer.add(spool(map(make, pieces), pieces, self.target, new))
+                made = map(make, pieces)
+                first = next(made)
+                if weight.name in self.report.packed and self.target.stores_apart(weight.name):
+                    for tensors in itertools.chain([first], made):
+                        writer.add(tensors)
+                else:
+                    writer.add(spool(itertools.chain([first], made), pieces, self.target, new))
+                del first
                 bar.update(size)
-            writer.finish()
-            folder.write_json(new / "config.json", self._config(recorded))
-            for name in folder.side_files(self.source):
-                (new / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.source / name, new / name)
+            writer.finish(self._config(recorded), self.source)
+        self.report.notes += self.target.notes
         self.report.bytes_after = writer.nbytes
         return self.report
 
@@ -89,8 +99,8 @@ class Rewrite:
         pieces = slabs.cut(weight.shape) if len(weight.shape) == 3 else [None]
         return pieces, lambda slab: self.as_float(weight, weight.load(slab), reason, slab)
 
-    def as_packed(self, weight: Weight, q: QuantizedTensor) -> Tensors:
-        tensors = self.target.packed(weight.name, q)
+    def as_packed(self, weight: Weight, q: QuantizedTensor, slab: Slab) -> Tensors:
+        tensors = self.target.packed(weight.name, q, slab.start if slab else 0)
         self.report.packed.add(weight.name)
         self._dtype = self._dtype or str(q.dtype)
         return tensors
@@ -122,11 +132,14 @@ class Rewrite:
 
     def check_holds(self, choice: Choice, name: str | None = None) -> None:
         """Refuse a format that the target can't hold in any shape."""
-        whole_groups = np.ones((1, 32 * min(abs(choice.group_size or 128), 4096)), np.float32)
+        if choice in self._held:
+            return
+        whole_groups = np.ones((32, 32 * min(abs(choice.group_size or 128), 512)), np.float32)
         try:
             self.target.export(choice.apply("", whole_groups))
         except ValueError as error:
             raise ValueError(f"{name}: {error}" if name else str(error)) from None
+        self._held.add(choice)
 
 
 def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,13 +24,18 @@ def spool(
     files: dict[str, tuple[IO[bytes], np.dtype[Any], tuple[int, ...]]] = {}
     with contextlib.ExitStack() as stack:
         for piece in pieces:
+            if files and piece.keys() != {*files, *joined}:
+                raise ValueError(f"{min(piece)}: its slabs are packed differently")
             for name, tensor in piece.items():
                 if (whole := target.for_whole(name, tensor, last.stop)) is not None:
-                    joined[name] = whole
+                    if joined.setdefault(name, whole).tobytes() != whole.tobytes():
+                        raise ValueError(f"{name}: its slabs are packed differently")
                     continue
                 if name not in files:
                     file = stack.enter_context(tempfile.TemporaryFile(dir=folder))
                     files[name] = file, tensor.dtype, tensor.shape[1:]
+                if files[name][1:] != (tensor.dtype, tensor.shape[1:]):
+                    raise ValueError(f"{name}: its slabs are packed differently")
                 files[name][0].write(np.ascontiguousarray(tensor).view(np.uint8).data)
         for name, (filled, dtype, shape) in files.items():
             filled.flush()

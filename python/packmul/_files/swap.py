@@ -22,7 +22,7 @@ def swap(work: Path, old: Collection[Path]) -> None:
     """Puts the files of `work/new` in the folder that holds `work`, in place of those in `old`."""
     out, new = work.parent, files_under(work / "new")
     for name in new:
-        _sync(work / "new" / name)
+        sync(work / "new" / name)
     _sync_folders(work / "new", new)
     if _link_old(work, old):
         _sync_folders(work / "old", old)
@@ -114,10 +114,10 @@ def _sync_folders(root: Path, names: Iterable[Path]) -> None:
 def sync_folder(path: Path) -> None:
     # Some file systems can't sync a folder, and one may be writable but not readable.
     with contextlib.suppress(OSError):
-        _sync(path)
+        sync(path)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -20,6 +20,8 @@ class Weight:
     rearranged: bool = False  # from the stored floats, by fusing or transposing
     # For a packed weight: its shape if slabs of it can be read and joined, and otherwise ().
     sliced_shape: Callable[[], tuple[int, ...]] = tuple
+    ordered: bool = False  # it may be in act-order, even if it turns out not to be
+    decoded_from: str | None = None  # a packed type that we can't hold, and give as floats
 
     @property
     def packed(self) -> bool:
@@ -28,6 +30,15 @@ class Weight:
     def logical_shape(self) -> tuple[int, ...]:
         """Even if it is packed, when this may have to read it."""
         return self.sliced_shape() or self.load().shape if self.packed else self.shape
+
+    def less_one(self) -> "Weight":
+        """For norms that a tool stores as 1 + weight. In float32, that is exact."""
+        return replace(
+            self,
+            load=lambda part=None: self.load(part).astype(np.float32) - 1,
+            dtype=np.dtype(np.float32),
+            rearranged=True,
+        )
 
     def transposed(self) -> "Weight":
         """These floats, with their last two axes swapped."""

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from packmul._blueprints.settings import UnsupportedError
 from packmul._hf.batch import Batch
 from packmul._hf.native import Borrowed, borrow
-from packmul._lm.settings import UnsupportedError
 
 _transformers = sys.modules["transformers.generation.utils"]
 _their_generate: Callable[..., Any] = _transformers.GenerationMixin.generate

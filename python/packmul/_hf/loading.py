@@ -6,10 +6,9 @@ from typing import Any
 import transformers
 
 from packmul import _core
-from packmul._files import folder
+from packmul._files import folder, sources, tidying
 from packmul._files.config import check_config, refuse_code
-from packmul._files.stores.safetensors import SafetensorsStore
-from packmul._files.tools import quantization_of, reader_for
+from packmul._files.tools import quantization_of, reader_class
 from packmul._hf import quantizer as _registered  # noqa: F401
 from packmul._hf.config import PackmulConfig
 from packmul._hf.shares import spread_experts
@@ -40,12 +39,13 @@ def from_pretrained(
     dequantize: bool = False,
     expert_parallel: Any = False,
     model_class: Any = None,
+    gguf_file: str | None = None,
     **kwargs: Any,
 ) -> Any:
     """Load a Transformers model with packed weights.
 
-    A float checkpoint is quantized while it loads, by default to affine4. One that packmul, MLX,
-    Transformers' Metal quantizer or bitsandbytes has quantized is opened as it is.
+    A float checkpoint is quantized while it loads, by default to affine4. One that is quantized
+    already, by packmul or by another tool that it reads, is opened as it is. So is a GGUF file.
 
     Args:
         precision: "exact" or "fast". By default, exact in training mode and fast in eval mode.
@@ -54,6 +54,7 @@ def from_pretrained(
             layer's experts. All the processes must then run the model together.
         model_class: Such as `AutoModelForSequenceClassification`, to give the model another head.
             By default, the class that the checkpoint was saved from.
+        gguf_file: A file's name, in the folder or on the Hub.
         kwargs: Those of `PackmulConfig` go there, and the others to Transformers.
     """
     recipe = {key: kwargs.pop(key) for key in _RECIPE_KEYWORDS if key in kwargs}
@@ -67,9 +68,11 @@ def from_pretrained(
     check_precision(precision)
     kwargs.setdefault("use_safetensors", True)
     kwargs.setdefault("trust_remote_code", False)
-    source = _tidied(name_or_folder)
-    new_head = model_class is not None or "architectures" in kwargs
+    source = _located(name_or_folder, gguf_file, kwargs)
+    other_class = "architectures" in kwargs
     config = _load_config(source, kwargs)
+    if not Path(source).exists() and _method_of(config) == "gptq":  # whose file may have any name
+        source = tidying.for_transformers(sources.resolve(source, kwargs.pop("revision", None)))
     _check_files(source, config, kwargs)
     stored = quantization_of(config.to_dict())
 
@@ -96,9 +99,10 @@ def from_pretrained(
             vars(part).pop("quantization", None)
             vars(part).pop("quantization_config", None)
         config.quantization_config = settings
-        if rules := reader_for(stored).renamings(config.model_type):
+        if rules := reader_class(stored).renamings(config.model_type):
             kwargs["key_mapping"] = (kwargs.get("key_mapping") or {}) | dict(rules)
 
+    saved_as = list(config.architectures or ())
     wants_info = kwargs.pop("output_loading_info", False)
     with spread_experts(expert_parallel):
         model, info = (model_class or saved_class(config)).from_pretrained(
@@ -106,11 +110,12 @@ def from_pretrained(
         )
     if source is not name_or_folder:
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
+    new_head = other_class or (model_class and type(model).__name__ not in saved_as)
     may_be_new = new_head or kwargs.get("ignore_mismatched_sizes")
     missing = sorted(
         key for key in info["missing_keys"] if not (may_be_new and _is_head(model, key))
     )
-    if stored is not None and missing:
+    if missing and (stored is not None or folder.gguf_parts(Path(source))):
         raise ValueError(f"{name_or_folder} lacks {len(missing)} weights, such as {missing[0]}")
     return (model, info) if wants_info else model
 
@@ -122,13 +127,27 @@ def _is_head(model: Any, key: str) -> bool:
     return model.base_model is not model and not key.startswith(f"{model.base_model_prefix}.")
 
 
-def _tidied(name_or_folder: str | os.PathLike[str]) -> Any:
+def _method_of(config: Any) -> str | None:
+    return (quantization_of(config.to_dict()) or {}).get("quant_method")
+
+
+def _located(
+    name_or_folder: str | os.PathLike[str], file: str | None, kwargs: dict[str, Any]
+) -> Any:
+    """What to give Transformers."""
     path = Path(name_or_folder)
+    named = name_or_folder
+    if file:
+        file = str(Path(kwargs.pop("subfolder", None) or "", file))
+        named = path / file if path.is_dir() else f"{name_or_folder}:{file}"
+    if found := sources.gguf_file(named, kwargs.get("revision")):
+        kwargs.pop("revision", None)
+        return sources.resolve(found)
     if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
         raise ValueError(
             f"{path} holds an adapter; load its base model, then use PeftModel.from_pretrained"
         )
-    tidy = folder.tidied(path) if path.is_dir() else path
+    tidy = tidying.for_transformers(path) if path.is_dir() else path
     return name_or_folder if tidy is path else tidy
 
 
@@ -137,7 +156,7 @@ def _check_files(source: Any, config: Any, kwargs: dict[str, Any]) -> None:
     path = Path(source, kwargs.get("subfolder") or "")
     named_otherwise = kwargs.get("variant") or getattr(config, "transformers_weights", None)
     if path.is_dir() and kwargs["use_safetensors"] and not named_otherwise:
-        SafetensorsStore(folder.weight_files(path))
+        sources.open_store(folder.weight_files(path))
 
 
 def _load_config(name_or_folder: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
@@ -164,7 +183,7 @@ def _read_config(source: Any, finding: dict[str, Any]) -> Any:
     if not finding["trust_remote_code"]:
         refuse_code(fields, where)
     try:
-        if own := reader_for(quantization_of(fields)).own_config(fields):
+        if own := reader_class(quantization_of(fields)).own_config(fields):
             return transformers.AutoConfig.for_model(**own)
         return transformers.AutoConfig.from_pretrained(source, **finding)
     except (ValueError, OSError):

@@ -5,10 +5,11 @@ from typing import Any
 
 from transformers.modeling_utils import PreTrainedModel
 
-from packmul._torch.module import showing_bytes, uncopied
+from packmul._torch.module import packed_parameters, showing_bytes, uncopied
 
 _footprint = PreTrainedModel.get_memory_footprint
 _load_adapter = PreTrainedModel.load_adapter
+_save = PreTrainedModel.save_pretrained
 
 
 @functools.wraps(_footprint)
@@ -24,5 +25,23 @@ def _load_adapter_over_packed(self: Any, *args: Any, **kwargs: Any) -> Any:
         return _load_adapter(self, *args, **kwargs)
 
 
+@functools.wraps(_save)
+def _save_with_packed_parts(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Parts of it may have been packed by themselves."""
+    if not packed_parameters(self):
+        return _save(self, *args, **kwargs)
+    from packmul._hf.quantizer import adopt
+
+    if getattr(self, "hf_quantizer", None) is None:
+        adopt(self)
+    # It would drop the codes of a weight that it can compute again, and keep their scales.
+    ignored, self._keys_to_ignore_on_save = self._keys_to_ignore_on_save, None
+    try:
+        return _save(self, *args, **kwargs)
+    finally:
+        self._keys_to_ignore_on_save = ignored
+
+
+PreTrainedModel.save_pretrained = _save_with_packed_parts
 PreTrainedModel.get_memory_footprint = _footprint_of_bytes
 PreTrainedModel.load_adapter = _load_adapter_over_packed

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from packmul import _core
-from packmul._lm.blueprint import Blueprint
-from packmul._lm.settings import UnsupportedError
+from packmul._blueprints.blueprint import Blueprint
+from packmul._blueprints.settings import UnsupportedError
 from packmul._torch.layers import Embedding, Linear
 from packmul._torch.module import PackedModule
 from packmul._torch.parameter import PackedParameter

@@ -23,6 +23,10 @@ def spread_experts(group: Any) -> Iterator[None]:
         _expert_group.reset(token)
 
 
+def is_spreading() -> bool:
+    return _expert_group.get() is not False
+
+
 def expert_shares(
     model: Any, slots: Mapping[str, Slot], dequantize: bool
 ) -> dict[str, ExpertShare]:

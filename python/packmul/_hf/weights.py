@@ -6,7 +6,7 @@ Weights that it could not read, or would read too much of, are hidden from it an
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,17 @@ import torch
 
 from packmul._arrays import as_tensor
 from packmul._files import slabs
+from packmul._files.architecture import module_of
 from packmul._files.checkpoint import Checkpoint
+from packmul._files.folder import gguf_parts
 from packmul._files.slabs import Slab
-from packmul._files.stores.safetensors import SafetensorsStore
+from packmul._files.sources import open_store
 from packmul._files.weight import Weight
 from packmul._hf.absence import Absence
 from packmul._hf.config import PackmulConfig
+from packmul._hf.divisors import add_divisors
 from packmul._hf.naming import hiding, parameter_names
-from packmul._hf.shares import expert_shares
+from packmul._hf.shares import expert_shares, is_spreading
 from packmul._hf.slots import (
     Slot,
     choose,
@@ -46,6 +49,9 @@ class WeightLoader:
         dtype: torch.dtype,
     ) -> None:
         self._model, self._config, self._pre_quantized = model, config, pre_quantized
+        self._checkpoint = self._open([Path(file) for file in files or ()])
+        if self._checkpoint:
+            add_divisors(model, self._checkpoint.weights)
         slots = find_slots(model, model.all_tied_weights_keys)
         self._slots = with_planned_types(slots, model._get_dtype_plan(dtype))
         self._shares = expert_shares(model, self._slots, config.dequantize)
@@ -59,13 +65,6 @@ class WeightLoader:
         self._absence = Absence(model)
         self._hidden: dict[str, Weight] = {}
         self._files: dict[str, Path] = {}
-        self._checkpoint: Checkpoint | None = None
-        readable = bool(files) and all(str(file).endswith(".safetensors") for file in files or ())
-        if (pre_quantized or self._shares) and not readable:
-            raise ValueError("packmul reads packed weights and experts only from safetensors")
-        if readable:
-            settings = (config._foreign or {"quant_method": "packmul"}) if pre_quantized else None
-            self._checkpoint = self._open(list(map(Path, files or ())), settings)
 
     def claim(self, conversions: list[Any]) -> list[Any]:
         """Takes Transformers' rules for renaming, and adds one that hides what we will read."""
@@ -106,13 +105,28 @@ class WeightLoader:
         if self._unpackable and not self._config.dequantize:
             warnings.warn(describe_obstacles(self._unpackable), stacklevel=2)
 
-    def _open(self, files: list[Path], settings: dict[str, Any] | None) -> Checkpoint | None:
+    def _open(self, files: list[Path]) -> Checkpoint | None:
+        config, model = self._config, self._model
+        settings = (config._foreign or {"quant_method": "packmul"}) if self._pre_quantized else None
+        parts = gguf_parts(files[0].parent) if files else []
+        needed = settings or parts or is_spreading()
+        if not files or any(file.suffix != ".safetensors" for file in files):
+            if needed:
+                raise ValueError("packmul reads packed weights and experts only from safetensors")
+            return None
+        fuses = not any(".experts.0." in name for name, _ in model.named_parameters())
         try:
-            return Checkpoint(self._model.config.to_dict(), SafetensorsStore(files), settings)
+            checkpoint = Checkpoint(
+                model.config.to_dict(), open_store(parts or files), settings, fuses=fuses
+            )
         except ValueError:
-            if settings or self._shares:
+            if needed:
                 raise
             return None  # Transformers knows more kinds of float checkpoint, and judges this one
+        if not config.dequantize:
+            checkpoint.refuse_decoding()
+        checkpoint.warn_of_activation_scales()
+        return checkpoint
 
     def _reads_itself(self, name: str, weight: Weight) -> bool:
         if weight.packed or name in self._shares:
@@ -130,8 +144,10 @@ class WeightLoader:
         rename = parameter_names(model, self._slots, conversions)
         stored = {rename(weight.name): weight for weight in checkpoint.weights}
         self._files = {name: checkpoint.where(weight) for name, weight in stored.items()}
+        spare = {*checkpoint.left_out, *self._spare_keys(stored)}
         stored = {name: weight for name, weight in stored.items() if name in self._slots}
-        self._hidden = {n: weight for n, weight in stored.items() if self._reads_itself(n, weight)}
+        only_ours = checkpoint.store.tool is not None
+        self._hidden = {n: w for n, w in stored.items() if only_ours or self._reads_itself(n, w)}
         for name, weight in stored.items():
             slot = self._slots[name]
             if self._is_ours(name):
@@ -139,13 +155,27 @@ class WeightLoader:
             elif self._config._checks_sizes and math.prod(weight.shape) != math.prod(slot.shape):
                 # Transformers may rearrange it, but would first make room for the config's size.
                 self._refuse_shape(slot, weight.shape, slot.float_shape)
-        keys = {key for weight in self._hidden.values() for key in weight.keys}
+        keys = {key for weight in self._hidden.values() for key in weight.keys} | spare
         if not self._config._checks_sizes:
             self._drop_misfits()
         if missing := self._shares.keys() - self._hidden.keys():
             raise ValueError(f"expert_parallel: {min(missing)} is not in the checkpoint")
         self._absence.begin(filter(self._is_ours, self._slots))
         return keys
+
+    def _spare_keys(self, stored: dict[str, Weight]) -> Iterator[str]:
+        """A tensor beside a packed weight may change its meaning, unless it is a bias of zeros."""
+        packed = {
+            module_of(n) for n, weight in stored.items() if weight.packed and n in self._slots
+        }
+        buffers = {name for name, _ in self._model.named_buffers(remove_duplicate=False)}
+        for name, weight in stored.items():
+            if module_of(name) in packed and name not in self._slots and name not in buffers:
+                if not name.endswith(".bias") or weight.packed or weight.load().any():
+                    raise ValueError(
+                        f"{self._files[name]} has {name}, for which the model has no place"
+                    )
+                yield from weight.keys
 
     def _drop_misfits(self) -> None:
         """Under `ignore_mismatched_sizes`, Transformers then makes them anew, as missing ones."""

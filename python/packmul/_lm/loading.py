@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from packmul import _core
+from packmul._blueprints.blueprint import HEAD, Blueprint
+from packmul._blueprints.settings import UnsupportedError
 from packmul._files import slabs
 from packmul._files.checkpoint import Checkpoint
 from packmul._files.planning import Planner
 from packmul._files.progress import progress
 from packmul._files.weight import Weight
-from packmul._lm.blueprint import HEAD, Blueprint
-from packmul._lm.settings import UnsupportedError
 from packmul._recipe import Recipe
 
 # From the names in files to those in Transformers' models, in order.

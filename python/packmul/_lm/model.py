@@ -3,18 +3,18 @@
 import collections
 import functools
 import os
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packmul._arrays import Array, as_integers
+from packmul._blueprints.blueprint import Blueprint
 from packmul._files import folder
 from packmul._files.checkpoint import open_checkpoint
-from packmul._lm import tokenizer
-from packmul._lm.blueprint import Blueprint
+from packmul._files.text import tokenizer
 from packmul._lm.generation import Completion, Generation, Token, advance
 from packmul._lm.loading import load_decoder
 from packmul._lm.options import Options
@@ -35,7 +35,7 @@ class LanguageModel:
     """A language model that runs wholly in C++, on the CPU. Threads may share one.
 
     Args:
-        source: A folder, or a name on the Hugging Face Hub.
+        source: A folder, a GGUF file, or a name on the Hugging Face Hub, such as `repo:Q4_K_M`.
         format: For a float model, which is quantized as `packmul quantize` would. Default: affine4.
         precision: "fast", or "exact" to keep activations and the cache in float32.
         context: The most tokens in a prompt and its completion. Default: the model's own limit.
@@ -68,7 +68,12 @@ class LanguageModel:
                 f"{source} is already quantized ({checkpoint.tool}), so it takes no format; "
                 "`packmul convert --requantize` changes one"
             )
-        self._end_tokens = _end_tokens(self._folder, blueprint)
+        checkpoint.refuse_decoding()
+        checkpoint.warn_of_activation_scales()
+        if (self._folder / "adapter_config.json").exists():
+            warnings.warn(f"the adapter in {source} is not applied", stacklevel=2)
+        ends = folder.end_tokens(self._folder, blueprint.config.get("eos_token_id"))
+        self._end_tokens = frozenset(ends)
         self._tokenizer = None
         if (self._folder / tokenizer.FILE).is_file():
             self._tokenizer = tokenizer.Tokenizer(self._folder, checkpoint.architecture.model_type)
@@ -168,18 +173,3 @@ def _as_ids(prompt: object) -> NDArray[np.int64]:
     if ids.ndim != 1:
         raise ValueError(f"{kinds}, not an array of shape {ids.shape}")
     return ids
-
-
-def generation_config(path: Path) -> dict[str, Any]:
-    file = path / "generation_config.json"
-    return folder.read_json(file) if file.is_file() else {}
-
-
-def _end_tokens(path: Path, blueprint: Blueprint) -> frozenset[int]:
-    given = generation_config(path).get("eos_token_id")
-    file = path / ("config.json" if given is None else "generation_config.json")
-    given = blueprint.config.get("eos_token_id") if given is None else given
-    ids = given if isinstance(given, list) else [] if given is None else [given]
-    if any(type(each) is not int for each in ids):
-        raise ValueError(f"{file}: eos_token_id must be a token id or a list, not {given!r}")
-    return frozenset(ids)

@@ -13,6 +13,7 @@ from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import Tensor, nn
 
 from packmul._functions import dequantize, quantize
+from packmul._shapes import parse_spec
 from packmul._tensor import QuantizedTensor
 from packmul._torch.module import PackedModule
 from packmul._torch.parameter import PackedParameter
@@ -33,7 +34,8 @@ def _places(layer: Any) -> Iterator[tuple[PackedModule, str]]:
 def _unpack(layer: Any) -> None:
     for module, name in _places(layer):
         if isinstance(weight := module._parameters[name], PackedParameter):
-            vars(module).setdefault(_SET_ASIDE, {})[name] = weight
+            if not layer.merged:  # or else it was packed with the adapter in it
+                vars(module).setdefault(_SET_ASIDE, {})[name] = weight
             module._parameters[name] = weight.to_float(requires_grad=False)
 
 
@@ -146,4 +148,14 @@ def _rounded(merged: nn.Parameter, before: PackedParameter) -> tuple[PackedParam
 
 
 def _like(q: QuantizedTensor, values: Tensor) -> QuantizedTensor:
-    return quantize(values.to(q.dtype), q.format, q.group_size, q.axis, double_quant=q.double_quant)
+    spec = parse_spec(q._spec)
+    has_choice = q.format.startswith(("affine", "int", "fp8"))
+    return quantize(
+        values.to(q.dtype),
+        q.format,
+        q.group_size,
+        q.axis,
+        double_quant=q.double_quant,
+        scale_dtype=spec.scale_dtype if has_choice else None,
+        zero_point=spec.zero_point,
+    )

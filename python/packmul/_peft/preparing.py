@@ -4,6 +4,7 @@ import functools
 import sys
 from typing import Any
 
+from peft.tuners.lora import dora
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import other
 from peft.utils.quantization_utils import QuantizationBackend
@@ -67,6 +68,13 @@ def _prepare_as_for_bitsandbytes(model: Any, *args: Any, **kwargs: Any) -> Any:
         del model.is_loaded_in_4bit
 
 
+def _transposed_without_gradient(weight: Tensor, fan_in_fan_out: bool) -> Any:
+    """DoRA on an embedding would make the transpose a parameter that wants one."""
+    frozen = weight.data if isinstance(weight, PackedParameter) else weight
+    return other.transpose(frozen, fan_in_fan_out)
+
+
+dora.transpose = _transposed_without_gradient
 BaseTuner.inject_adapter = _inject_without_rewriting
 other.AuxiliaryTrainingWrapper.__init__ = _wrap_floats
 # A program may have imported it by name before it imported packmul.

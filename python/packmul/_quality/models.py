@@ -9,7 +9,8 @@ import tokenizers
 import transformers
 
 from packmul._files.config import refuse_code
-from packmul._files.folder import has_tokenizer, is_named, read_json, tidied
+from packmul._files.folder import gguf_parts, has_tokenizer, is_named, read_json
+from packmul._files.tidying import for_transformers
 from packmul._files.tools import quantization_of
 from packmul._hf.loading import from_pretrained, saved_class
 
@@ -39,7 +40,7 @@ def load_config(folder: Path) -> Any:
 @contextlib.contextmanager
 def building(given: Path) -> Iterator[Path]:
     """The folder to load a model from. Its settings are read first, so that a fault is named."""
-    folder = tidied(given)
+    folder = for_transformers(given)
     if (file := folder / "generation_config.json").is_file():
         settings = read_json(file)
         with blaming(str(file)):
@@ -55,6 +56,8 @@ def load_model(folder: Path, dtype: str, precision: str = "exact") -> Any:
     with building(folder) as plain:
         if quantization_of(read_json(folder / "config.json")):
             return check_causal(from_pretrained(plain, dtype=dtype, precision=precision), folder)
+        if gguf_parts(folder):  # which Transformers can't read by itself
+            return from_pretrained(plain, skip=["*"], dequantize=True, dtype=dtype)
         model, info = saved_class(load_config(folder)).from_pretrained(
             plain, dtype=dtype, output_loading_info=True, use_safetensors=True
         )

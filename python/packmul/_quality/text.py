@@ -10,9 +10,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from packmul._files.corpus import Chat, Corpus
 from packmul._files.folder import has_tokenizer, template_file
 from packmul._files.progress import progress
+from packmul._files.text.corpus import Chat, Corpus
 from packmul._quality.models import blaming, load_config, load_tokenizer
 
 _WINDOW = 512

@@ -132,7 +132,9 @@ class PackedModule(nn.Module):
                     continue
                 try:
                     shape = parameter.quantized().shape
-                    parameter.assign(from_tensors("packmul", tensors, shape=shape))
+                    q = from_tensors("packmul", tensors, shape=shape)
+                    assigns = local_metadata.get("assign_to_params_buffers")
+                    parameter.assign(q, q.dtype if assigns and parameter.is_meta else None)
                 except (ValueError, TypeError) as error:
                     error_msgs.append(
                         f"{key} must be a packed weight that fits the module: {error}"
@@ -167,7 +169,7 @@ class PackedModule(nn.Module):
             self.__class__ = type(_blank(type(self), type(original)))
         turned = getattr(original, "is_transposed", False)
         for weight in self._packed_parameters().values():
-            weight.data = PackedParameter(weight.quantized(), dtype=like.dtype, transposed=turned)
+            weight._take(PackedParameter(weight.quantized(), dtype=like.dtype, transposed=turned))
 
 
 @functools.cache

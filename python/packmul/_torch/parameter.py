@@ -32,6 +32,11 @@ _DATA: Any = vars(torch._C.TensorBase)["data"]
 _UNMAPPED = 1 << 52  # above every address that a process is given
 _INSTEAD = "assign floats to its `data`, or call the layer's `to_float()`"
 
+_NO_FLOATS = (
+    "a packed weight has no floats in memory, to be saved or to be another tensor's `data`; "
+    "use its `dequantize()`, or its module's `state_dict()`"
+)
+
 _must_stay = contextvars.ContextVar("must_stay", default="")
 
 
@@ -57,6 +62,7 @@ class PackedParameter(Tensor):
     is_plain: bool  # whether it is the whole quantized tensor, in that one's own order
     precision: str = "exact"  # for products that don't go through a packed layer's `forward`
     _is_param: bool  # which is what makes it an instance of torch.nn.Parameter
+    _owner: PackedParameter | None = None  # the parameter whose `data` it is
     _warned: list[bool]  # shared with its views and copies
     _is_hf_initialized = True  # so that Transformers never fills it with random numbers
 
@@ -98,11 +104,11 @@ class PackedParameter(Tensor):
     def to_float(self, requires_grad: bool = True) -> torch.nn.Parameter:
         return torch.nn.Parameter(self.dequantize().contiguous(), requires_grad)
 
-    def assign(self, q: QuantizedTensor) -> None:
+    def assign(self, q: QuantizedTensor, dtype: torch.dtype | None = None) -> None:
         """Take new content of the same shape in place, so that ties hold."""
         packed = as_tensor(q._storage)
         packed = packed if self.is_meta else packed.to(self.device)
-        self.data = _wrap(packed, q._spec, self.dtype, _geometry(self))
+        self._take(_wrap(packed, q._spec, dtype or self.dtype, _geometry(self)))
 
     def convert(self, function: Callable[[Tensor], Tensor]) -> None:
         """For `Module.to` and its like, in place. A cast changes no bytes."""
@@ -112,7 +118,7 @@ class PackedParameter(Tensor):
             raise TypeError(f"a packed weight can't become {like.dtype}")
         packed = self.packed.to(like.device) if casts_integers else function(self.packed)
         if packed is not self.packed or like.dtype != self.dtype:
-            self.data = self._over(packed, like.dtype)
+            self._take(self._over(packed, like.dtype))
 
     def _over(
         self, packed: Tensor, dtype: torch.dtype | None = None, like: Tensor | None = None
@@ -127,14 +133,22 @@ class PackedParameter(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        alias: Any = self.detach()
+        alias._owner = self if isinstance(self, torch.nn.Parameter) else self._owner
+        return alias  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, new: Tensor) -> None:
         if not isinstance(new, PackedParameter):
             self._become_float(new)
             return
-        new = new.detach()
+        if not packed_ops.is_whole(new) or new.is_plain != self.is_plain:
+            self._become_float(new.dequantize().contiguous())  # no file could record such a view
+            return
+        self._take(new)
+
+    def _take(self, new: PackedParameter) -> None:
+        new = new.detach()  # type: ignore[assignment]
         state = vars(self) | {key: vars(new)[key] for key in ("packed", "spec", "is_plain")}
         if self.is_meta == new.is_meta:
             _DATA.__set__(self, new)
@@ -177,10 +191,13 @@ class PackedParameter(Tensor):
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
+        if wanted and (who := _must_stay.get()):
+            raise ValueError(f"{who} trains base weights, but a packed weight gets no gradient")
         if wanted:
-            raise ValueError(
-                "a packed weight gets no gradient, so it can't have requires_grad=True; train an "
-                "adapter, or call the layer's `to_float()`"
+            warnings.warn(
+                "a packed weight gets no gradient, so it stays frozen despite requires_grad=True; "
+                "train an adapter, or call the layer's `to_float()`",
+                stacklevel=2,
             )
 
     def requires_grad_(self, mode: bool = True, requires_grad: bool = True) -> PackedParameter:
@@ -220,7 +237,7 @@ class PackedParameter(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PackedParameter:
         other = self._over(self.packed.clone())
-        other.__dict__ = vars(self) | {"packed": other.packed, "_warned": []}
+        other.__dict__ = vars(self) | {"packed": other.packed, "_warned": [], "_owner": None}
         return other
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -268,7 +285,11 @@ class PackedParameter(Tensor):
             return _write(func, *args)
         first = args[0] if args else None
         if isinstance(first, cls):
-            if func.is_view and func is not aten.view.dtype:
+            if func is aten.view.dtype and args[1] != first.dtype:
+                raise TypeError(f"a packed weight has no floats to view as {args[1]}")
+            if func is aten._neg_view.default:
+                return -first._read("neg")
+            if func.is_view:
                 return first._view(func, args[1:], kwargs)
             if func is aten._to_copy.default and first._can_copy(**kwargs):
                 packed = first.packed.to(kwargs.get("device") or first.device, copy=True)
@@ -324,6 +345,8 @@ def _wrap(packed: Tensor, spec: str, dtype: Any, geometry: tuple[Any, ...]) -> P
     self: PackedParameter = Tensor._make_wrapper_subclass(
         PackedParameter, shape, strides, offset, dtype=dtype, device=packed.device
     )
+    # `float_parameter.data = self` takes this empty storage, past every hook, and would read it.
+    torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, _NO_FLOATS)
     self.packed, self.spec, self._warned = packed, spec, []
     self.is_plain = tuple(shape) == tuple(parse_spec(spec).shape) and self.is_contiguous()
     return self
@@ -352,11 +375,14 @@ def _write(func: Any, target: Any = None, source: Any = None, *_: Any) -> Any:
     if not (
         func is aten.copy_.default
         and isinstance(source, PackedParameter)
-        and packed_ops.is_whole(target)
+        and (isinstance(target, torch.nn.Parameter) or target._owner is not None)
         and (source.spec, _geometry(source)) == (target.spec, _geometry(target))
     ):
         raise _refusal(func.overloadpacket.__name__)
-    target.packed.copy_(source.packed)
+    # Its old bytes may be another layer's too.
+    packed = source.packed.to(target.device, copy=True)
+    for each in filter(lambda each: each is not None, (target, target._owner)):
+        each.packed = packed
     return target
 
 

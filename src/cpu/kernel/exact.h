@@ -5,9 +5,9 @@
 
 namespace packmul::detail::cpu {
 
-/// Calls `use(input, part, weight)` for every input, in order.
-template <class Isa, class Decoder, class Use>
-PACKMUL_INLINE void for_each_weight(const Weights& weights, const Use& use) {
+/// Calls `visit(input, part, weight)` for every input, in order.
+template <class Isa, class Decoder, class Visit>
+PACKMUL_INLINE void for_each_weight(const Weights& weights, const Visit& visit) {
   using F32 = typename Isa::F32;
   const Decoder decoder(*weights.tables);
   const int span_bits = std::countr_zero(static_cast<unsigned>(weights.span));
@@ -23,7 +23,7 @@ PACKMUL_INLINE void for_each_weight(const Weights& weights, const Use& use) {
         F32 elements[kQuad];
         decoder.template elements<quad>(block + part * Isa::kBytes, elements);
         PACKMUL_UNROLLED for (int i = 0; i < kQuad; ++i) {
-          use(first + quad * kQuad + i, part, Isa::fma(elements[i], scale, offset));
+          visit(first + quad * kQuad + i, part, Isa::fma(elements[i], scale, offset));
         }
       }
     });

@@ -46,7 +46,7 @@ struct PanelNumbers {
   }
 };
 
-// Each of the next three gives the scales of a group, for one part of the panel.
+// Each of the next four gives the scales of a group, for one part of the panel.
 
 template <class Isa, ScaleType Type>
 struct FloatScales {
@@ -58,6 +58,20 @@ struct FloatScales {
   }
 
   PanelNumbers<Isa> scales;
+};
+
+/// NVFP4's, where each row has a tensor scale of its own.
+template <class Isa>
+struct RowScaledScales {
+  PACKMUL_INLINE explicit RowScaledScales(const ScaleSource& source)
+      : scales(source), rows{source.super_scales, source.width} {}
+
+  PACKMUL_INLINE typename Isa::F32 operator()(int64_t group, int part) const {
+    return scales(group, part) * load_vector<typename Isa::F32>(rows.first, part);
+  }
+
+  FloatScales<Isa, ScaleType::kE4M3> scales;
+  PanelNumbers<Isa> rows;
 };
 
 template <class Isa>
@@ -106,7 +120,17 @@ struct NestedScales {
 
   PACKMUL_INLINE F32 operator()(int64_t group, int part) const {
     const F32 super = change[part] > static_cast<int32_t>(group) ? before[part] : after[part];
-    return Isa::gather(table, scales.codes(8, group, part)) * super + added;
+    return entries(group, part) * super + added;
+  }
+
+  // On Zen 3, a load for each lane takes two thirds of the time of a gather.
+  PACKMUL_INLINE F32 entries(int64_t group, int part) const {
+    if constexpr (Isa::kWidth == kLanes) return Isa::gather(table, scales.codes(8, group, part));
+    const auto* codes = reinterpret_cast<const uint8_t*>(scales.first) + group * scales.width;
+    if (part == 0) __builtin_prefetch(codes + 32 * kLanes);
+    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) PACKMUL_INLINE_LAMBDA {
+      return F32{table[codes[part * Isa::kWidth + Lane]]...};
+    }(std::make_integer_sequence<int, Isa::kWidth>());
   }
 
   PanelNumbers<Isa> scales;
@@ -159,6 +183,91 @@ void expand_scales_with(const ScaleSource& source, int64_t spans, SpanScales* ou
   }
 }
 
+/// Number `Index` of those that start a word of a whole panel, as a float.
+template <class Isa, int Bits, bool Signed, int Index>
+PACKMUL_INLINE typename Isa::F32 coded_number(const std::byte* numbers, int part) {
+  using U32 = typename Isa::U32;
+  using I32 = typename Isa::I32;
+  constexpr int kShift = Index * Bits % 32;
+  constexpr int kAbove = 32 - Bits;
+  const std::byte* line = numbers + Index * Bits / 32 * kLineBytes;
+  U32 top;  // with the number in its highest bits
+  if constexpr (Bits == 8) {
+    top = U32(Isa::load_u8(numbers + Index * kLanes + part * Isa::kWidth)) << kAbove;
+  } else if constexpr (kShift <= kAbove) {
+    top = load_vector<U32>(line, part) << (kAbove - kShift);
+  } else {
+    top = load_vector<U32>(line, part) >> (kShift - kAbove) |
+          load_vector<U32>(line + kLineBytes, part) << (32 + kAbove - kShift);
+  }
+  return __builtin_convertvector(Signed ? I32(top) >> kAbove : I32(top >> kAbove),
+                                 typename Isa::F32);
+}
+
+/// The K-quants have so many scales that, at one row, decoding them rivals the product. Sixteen
+/// groups are whole words, so these go sixteen at a time with every shift a constant. The rest go
+/// the general way, to the same bits.
+template <class Isa, int Bits, bool Signed>
+void expand_coded_scales(const ScaleSource& source, int64_t spans, SpanScales* out) {
+  using F32 = typename Isa::F32;
+  constexpr int kRun = 16;
+  constexpr int kShared = 8;  // groups that are sure to have one super scale
+  const ScaleCoding coding = *source.coding;
+  const PanelNumbers<Isa> supers{source.super_scales, kLanes};
+  const PanelNumbers<Isa> super_offsets{source.super_offsets, kLanes};
+  const F32 shift = splat<Isa>(coding.shift);
+  int64_t group = source.first_group;
+  const bool fits = source.width == kLanes && group % kRun == 0;
+  for (; fits && spans >= kRun && group + kRun <= source.groups; group += kRun, spans -= kRun) {
+    const int64_t at = group * Bits / 8 * kLanes;
+    PACKMUL_UNROLLED for (int line = 0; line < kRun * Bits / 32; ++line) {
+      __builtin_prefetch(source.scales + at + (line + 16) * kLineBytes);
+      if (!Signed) __builtin_prefetch(source.offsets + at + (line + 16) * kLineBytes);
+    }
+    for (int part = 0; part < Isa::kParts; ++part) {
+      F32 step{};
+      F32 offset_step{};
+      unroll<kRun>([&](auto index) PACKMUL_INLINE_LAMBDA {
+        if constexpr (index % kShared == 0) {
+          const int64_t super = (group + index) >> coding.super_shift;
+          step = supers.floats(coding.super_type, super, part);
+          if (!Signed) offset_step = -super_offsets.floats(coding.super_type, super, part);
+        }
+        const F32 scale = coded_number<Isa, Bits, Signed, index>(source.scales + at, part) * step;
+        F32 offset = scale * shift;
+        if constexpr (!Signed) {
+          const F32 code = coded_number<Isa, Bits, false, index>(source.offsets + at, part);
+          offset = Isa::fma(scale, shift, code * offset_step);
+        }
+        store_vector(&out[index].scale, part, scale);
+        store_vector(&out[index].offset, part, offset);
+      });
+    }
+    out += kRun;
+  }
+  if (spans == 0) return;
+  ScaleSource rest = source;
+  rest.first_group = std::min(group, source.groups - 1);
+  expand_scales_with<Isa, IntegerScales<Isa>, Signed ? Offset::kNone : Offset::kCoded>(rest, spans,
+                                                                                       out);
+}
+
+template <class Isa>
+ExpandScales* integer_scale_expander(const ScaleCoding& coding, Offset offset) {
+  const bool is_signed = coding.type == ScaleType::kSigned;
+  if (coding.spans_per_group == 1 && coding.super_shift >= 3 && coding.unit == 1) {
+    if (is_signed && offset == Offset::kNone) {
+      if (coding.bits == 6) return expand_coded_scales<Isa, 6, true>;
+      if (coding.bits == 8) return expand_coded_scales<Isa, 8, true>;
+    } else if (!is_signed && offset == Offset::kCoded && coding.offset_bits == coding.bits) {
+      if (coding.bits == 4) return expand_coded_scales<Isa, 4, false>;
+      if (coding.bits == 6) return expand_coded_scales<Isa, 6, false>;
+    }
+  }
+  return offset == Offset::kCoded ? expand_scales_with<Isa, IntegerScales<Isa>, Offset::kCoded>
+                                  : expand_scales_with<Isa, IntegerScales<Isa>, Offset::kNone>;
+}
+
 template <class Isa, ScaleType Type>
 ExpandScales* float_scale_expander(Offset offset) {
   using Scales = FloatScales<Isa, Type>;
@@ -169,18 +278,19 @@ ExpandScales* float_scale_expander(Offset offset) {
 
 /// For each pair that `validate` lets through.
 template <class Isa>
-ExpandScales* scale_expander(ScaleType type, Offset offset) {
+ExpandScales* scale_expander(const ScaleCoding& coding, Offset offset) {
   using enum ScaleType;
-  switch (type) {
+  switch (coding.type) {
     case kFloat16: return float_scale_expander<Isa, kFloat16>(offset);
     case kBFloat16: return float_scale_expander<Isa, kBFloat16>(offset);
     case kE8M0: return expand_scales_with<Isa, FloatScales<Isa, kE8M0>, Offset::kNone>;
-    case kE4M3: return expand_scales_with<Isa, FloatScales<Isa, kE4M3>, Offset::kNone>;
+    case kE4M3:
+      if (coding.super_shift > 0)
+        return expand_scales_with<Isa, RowScaledScales<Isa>, Offset::kNone>;
+      return expand_scales_with<Isa, FloatScales<Isa, kE4M3>, Offset::kNone>;
     case kDynamic8: return expand_scales_with<Isa, NestedScales<Isa>, Offset::kNone>;
     case kUnsigned:
-    case kSigned:
-      return offset == Offset::kCoded ? expand_scales_with<Isa, IntegerScales<Isa>, Offset::kCoded>
-                                      : expand_scales_with<Isa, IntegerScales<Isa>, Offset::kNone>;
+    case kSigned: return integer_scale_expander<Isa>(coding, offset);
     default: return float_scale_expander<Isa, kFloat32>(offset);
   }
 }

@@ -67,6 +67,7 @@ Trial::Weight Trial::weight(const Geometry& like) {
   small.shape = shape;
   small.group_size = (span >= 16 ? span : 20) * (like.rows_start_groups ? 1 : 3);
   if (spec.axis) small.axis = axis;
+  if (spec.is_ordered()) small.section_rows = kTrialRows;
   const QuantizedTensor q = pack(random_parts(small, random_));
   const ArrayView bytes{q.packed().at(0), DType::kUInt8, {q.nbytes()}};
   return {q, {&q.packed().geometry(), upload(job.queue(), bytes).data}};

@@ -119,6 +119,8 @@ class _Placement(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if any(hasattr(kind, "quantized") for kind in types):
+            return NotImplemented  # so that what a packed weight calls comes back here
         if func.namespace == "packmul":
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)

@@ -3,8 +3,8 @@
 import contextlib
 import json
 import math
+import shutil
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,43 +14,25 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from packmul._dtypes import RAW_BFLOAT16, named
-from packmul._files.folder import INDEX, LARGEST_JSON, write_json
-from packmul._files.stores import Stored
+from packmul._files import side_files
+from packmul._files.folder import CONFIG, INDEX, LARGEST_JSON, write_json
+from packmul._files.stores import Store, Stored
 
 # A shard is held in memory until it is written.
 SHARD_BYTES = 512 << 20
 
-# Each view of a file holds it open, and a shard may have thousands of small tensors.
-_LARGEST_COPIED = 8 << 20
 _MOST_AXES = 32
 
 _TYPES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint"}
+_FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 
 
-class SafetensorsStore:
-    """The tensors of some safetensors files, by name. If `raw`, bfloat16 is `RAW_BFLOAT16`."""
-
+class SafetensorsStore(Store):
     def __init__(self, paths: Iterable[Path], raw: bool = False) -> None:
-        self.tensors: dict[str, Stored] = {}
+        super().__init__()
         for path in paths:
             for name, stored in _read_header(path, raw).items():
-                if name in self.tensors:
-                    raise ValueError(f"{name} is in both {self.tensors[name].path} and {path}")
-                self.tensors[name] = stored
-
-    def read(self, name: str, part: slice | None = None) -> NDArray[Any]:
-        stored = self.tensors[name]
-        if part is not None:
-            begin, end, _ = part.indices(stored.shape[0])
-            skipped = begin * math.prod(stored.shape[1:]) * stored.dtype.itemsize
-            stored = replace(
-                stored, start=stored.start + skipped, shape=(end - begin, *stored.shape[1:])
-            )
-        if stored.nbytes > _LARGEST_COPIED:
-            data = np.asarray(np.memmap(stored.path, np.uint8, "r", stored.start, stored.nbytes))
-        else:
-            data = np.fromfile(stored.path, np.uint8, stored.nbytes, offset=stored.start)
-        return data.view(stored.dtype).reshape(stored.shape)
+                self.add(name, stored)
 
 
 def _read_header(path: Path, raw: bool) -> dict[str, Stored]:
@@ -99,6 +81,8 @@ def _cause(path: Path, error: SafetensorError) -> str:
 def _dtype(code: str, what: str) -> np.dtype[Any]:
     if code == "BOOL":
         return np.dtype(bool)
+    if code in _FLOAT8:
+        return named(_FLOAT8[code])
     kind = code.rstrip("0123456789")
     if kind not in _TYPES or code in ("F4", "F6", "F8"):
         raise ValueError(f"{what} has the type {code}, which packmul does not read")
@@ -108,7 +92,14 @@ def _dtype(code: str, what: str) -> np.dtype[Any]:
 class ShardWriter:
     """Writes tensors as they come, into files named as Transformers and mlx-lm expect."""
 
-    def __init__(self, folder: Path, framework: str, shard_bytes: int = SHARD_BYTES) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        framework: str,
+        always_indexed: bool = False,
+        shard_bytes: int = SHARD_BYTES,
+    ) -> None:
+        self._always_indexed = always_indexed
         self._folder, self._framework, self._shard_bytes = folder, framework, shard_bytes
         self._pending: dict[str, NDArray[Any]] = {}
         self._shards: list[list[str]] = []
@@ -125,7 +116,7 @@ class ShardWriter:
         if size > self._shard_bytes:  # it need not wait in memory while the next is made
             self._flush()
 
-    def finish(self) -> None:
+    def finish(self, config: Mapping[str, Any], source: Path) -> None:
         if self._pending or not self._shards:
             self._flush()
         count = len(self._shards)
@@ -136,9 +127,13 @@ class ShardWriter:
             )
             (self._folder / f"{i}.shard").rename(self._folder / file)
             weight_map |= dict.fromkeys(names, file)
-        if count > 1 or self._framework == "mlx":
+        if count > 1 or self._always_indexed:
             index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
             write_json(self._folder / INDEX, index)
+        write_json(self._folder / CONFIG, dict(config))
+        for name in side_files.of(source):
+            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, self._folder / name)
 
     def _flush(self) -> None:
         path = self._folder / f"{len(self._shards)}.shard"

@@ -4,10 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from packmul._files.reader import Reader
+from packmul._files.stores import Store
 from packmul._files.target import Target
-from packmul._files.tools.bitsandbytes import BitsandbytesReader, BitsandbytesTarget
+from packmul._files.tools.awq import AwqReader
+from packmul._files.tools.bitsandbytes import BitsandbytesReader, BitsandbytesTarget, LlmInt8Reader
+from packmul._files.tools.compressed_tensors import CompressedTensorsReader, CompressedTensorsTarget
 from packmul._files.tools.floats import FloatTarget
+from packmul._files.tools.fp8 import Fp8Reader
+from packmul._files.tools.gguf.reading import GgufReader
+from packmul._files.tools.gguf.writing import GgufTarget
 from packmul._files.tools.gpt_oss import GptOssReader
+from packmul._files.tools.gptq import GptqReader, GptqTarget
 from packmul._files.tools.metal import MetalReader, MetalTarget
 from packmul._files.tools.mlx.reading import MlxReader
 from packmul._files.tools.mlx.writing import MlxTarget
@@ -18,7 +25,13 @@ _TOOLS: tuple[tuple[type[Reader] | None, type[Target] | None], ...] = (
     (MlxReader, MlxTarget),
     (MetalReader, MetalTarget),
     (BitsandbytesReader, BitsandbytesTarget),
+    (LlmInt8Reader, None),
     (GptOssReader, None),
+    (GgufReader, GgufTarget),
+    (GptqReader, GptqTarget),
+    (AwqReader, None),
+    (CompressedTensorsReader, CompressedTensorsTarget),
+    (Fp8Reader, None),
     (None, FloatTarget),
 )
 READERS = {reader.method: reader for reader, _ in _TOOLS if reader}
@@ -41,17 +54,13 @@ def quantization_of(config: Mapping[str, Any]) -> dict[str, Any] | None:
             return settings | {"quant_method": method}
     *titles, last = (reader.title for reader in READERS.values())
     raise ValueError(
-        f"the model is quantized with {_title_of(settings)}; packmul reads {', '.join(titles)} "
-        f"and {last} checkpoints"
+        f"the model is quantized with {settings.get('quant_method', 'an unnamed method')}; "
+        f"packmul reads {', '.join(titles)} and {last} checkpoints"
     )
 
 
-def reader_for(settings: Mapping[str, Any] | None) -> Reader:
+def reader_class(settings: Mapping[str, Any] | None, store: Store | None = None) -> type[Reader]:
     """`settings` come from `quantization_of`."""
-    return READERS[settings["quant_method"]](settings) if settings else Reader({})
-
-
-def _title_of(settings: Mapping[str, Any]) -> str:
-    method = str(settings.get("quant_method", "unnamed")).lower()
-    titles = {"gptq": "GPTQ", "awq": "AWQ"}
-    return "LLM.int8" if settings.get("load_in_8bit") else titles.get(method, method)
+    if store and store.tool:
+        return READERS[store.tool]
+    return READERS[settings["quant_method"]] if settings else Reader

@@ -1,14 +1,22 @@
-"""The 4-bit checkpoints of bitsandbytes."""
+"""The checkpoints of bitsandbytes: 4-bit, and LLM.int8."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
 
-from packmul._files.reader import Entry, Reader, Settings, recorded_entries, with_length
+from packmul._files.reader import (
+    Entry,
+    Reader,
+    Settings,
+    present,
+    recorded_entries,
+    stems,
+    with_length,
+)
 from packmul._files.stores import Store, Tensors
 from packmul._files.target import LinearOnlyTarget
-from packmul._tensor import QuantizedTensor
+from packmul._tensor import QuantizedTensor, from_tensors
 
 _STATES = tuple(f".quant_state.bitsandbytes__{name}" for name in ("nf4", "fp4"))
 
@@ -24,6 +32,23 @@ class BitsandbytesReader(Reader):
 
     def entries(self, store: Store) -> Iterator[Entry]:
         return recorded_entries(store, ".absmax", *_STATES)
+
+    def read(self, entry: Entry, tensors: Tensors, length: int | None) -> QuantizedTensor:
+        return from_tensors(self.layout, tensors)
+
+
+class LlmInt8Reader(Reader):
+    method = layout = "llm_int8"
+    title = "LLM.int8"
+
+    @classmethod
+    def recognizes(cls, settings: Settings) -> bool:
+        return super().recognizes(settings) or bool(settings.get("load_in_8bit"))
+
+    def entries(self, store: Store) -> Iterator[Entry]:
+        for module in stems(store, ".SCB"):
+            keys = {part: f"{module}.{part}" for part in ("weight", "SCB", "weight_format")}
+            yield Entry(f"{module}.weight", present(store, keys))
 
 
 class BitsandbytesTarget(LinearOnlyTarget):
@@ -47,8 +72,8 @@ class BitsandbytesTarget(LinearOnlyTarget):
             raise ValueError(f"bitsandbytes' checkpoints hold nf4 and fp4, not {q.format}")
         return super().export(q)
 
-    def packed(self, name: str, q: QuantizedTensor) -> Tensors:
-        tensors = super().packed(name, q)
+    def packed(self, name: str, q: QuantizedTensor, first: int) -> Tensors:
+        tensors = super().packed(name, q, first)
         self._double_quant, self._dtype = q.double_quant, str(q.dtype)
         return tensors
 

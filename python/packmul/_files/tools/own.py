@@ -1,6 +1,7 @@
 """Our own checkpoints, which hold everything."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from packmul._files.reader import Entry, Reader, Settings, Slicing, recorded_ent
 from packmul._files.stores import Store, Tensors
 from packmul._files.target import Target
 from packmul._shapes import parse_spec
-from packmul._tensor import QuantizedTensor, portable_tensors
+from packmul._tensor import QuantizedTensor, from_tensors, portable_tensors
 
 FIRST_VERSION = 1
 
@@ -41,12 +42,10 @@ class OwnReader(Reader):
     def entries(self, store: Store) -> Iterator[Entry]:
         return recorded_entries(store, ".spec", ".scales")
 
-    def read(
-        self, entry: Entry, tensors: Tensors, dtype: str | None, length: int | None
-    ) -> QuantizedTensor:
+    def read(self, entry: Entry, tensors: Tensors, length: int | None) -> QuantizedTensor:
         if length is not None:
             tensors = tensors | {"weight.spec": with_length(tensors["weight.spec"], length)}
-        return super().read(entry, tensors, dtype, length)
+        return from_tensors(self.layout, tensors)
 
     def slicing(self, store: Store, entry: Entry) -> Slicing | None:
         spec = _core.Spec(store.read(entry.keys["weight.spec"]).tobytes().decode())
@@ -61,12 +60,15 @@ class OwnTarget(Target):
 
     _version = FIRST_VERSION
 
+    def begin(self, names: Collection[str], source: Path) -> None:
+        """It has a place for every weight."""
+
     def for_whole(self, name: str, tensor: NDArray[Any], length: int) -> NDArray[Any] | None:
         if name.endswith(".spec"):
             return with_length(tensor, length)
         return tensor if name.endswith((".tensor_scale", ".tensor_range", ".table")) else None
 
-    def packed(self, name: str, q: QuantizedTensor) -> Tensors:
+    def packed(self, name: str, q: QuantizedTensor, first: int) -> Tensors:
         self._version = max(self._version, lowest_version([q]))
         return portable_tensors(name, self.export(q))
 

@@ -76,7 +76,7 @@ def restored(weights: Sequence[Weight], architecture: Architecture) -> list[Weig
     rules = renamings(architecture.model_type)
     weights = [replace(weight, name=renamed(weight.name, rules)) for weight in weights]
     if model.adds_one and not _has_torch_convolutions(weights):
-        weights = [_less_one(w) if w.name.endswith(model.adds_one) else w for w in weights]
+        weights = [w.less_one() if w.name.endswith(model.adds_one) else w for w in weights]
     named = {weight.name: _turned(weight, architecture) for weight in weights}
     if model.splits_latent:
         return list(_with_latent_joined(named, architecture.dtype or np.dtype(np.float32)))
@@ -89,16 +89,6 @@ def _has_torch_convolutions(weights: Sequence[Weight]) -> bool:
         if is_convolution(w.name, w.shape)
         else len(w.shape) > 3 and w.shape[1] == 3
         for w in weights
-    )
-
-
-def _less_one(weight: Weight) -> Weight:
-    """In float32, where that is exact."""
-    return replace(
-        weight,
-        load=lambda part=None: weight.load(part).astype(np.float32) - 1,
-        dtype=np.dtype(np.float32),
-        rearranged=True,
     )
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 
 from packmul import _core
 from packmul._files.architecture import Architecture, module_of
-from packmul._files.stores import Tensors
+from packmul._files.stores import Tensors, Writer
+from packmul._files.stores.safetensors import ShardWriter
 from packmul._files.target import Target
 from packmul._files.tools.mlx.config import for_mlx, type_in_mlx
 from packmul._files.tools.mlx.models import (
@@ -39,7 +41,7 @@ def _refused(reason: str) -> ValueError:
 
 class MlxTarget(Target):
     layout = "mlx"
-    framework = "mlx"
+    needs_stacks = True
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
@@ -55,7 +57,17 @@ class MlxTarget(Target):
         self._splits_dense = self._model.splits_dense and not architecture.experts
         self._tied = True
 
-    def begin(self, names: Collection[str]) -> None:
+    def writer(self, folder: Path) -> Writer:
+        return ShardWriter(folder, "mlx", always_indexed=True)
+
+    def begin(self, names: Collection[str], source: Path) -> None:
+        super().begin(names, source)
+        if (
+            not any(map(self.architecture.is_token_embedding, names))
+            and "lm_head.weight" in names
+            and self.architecture.says_tied
+        ):
+            raise _refused("mlx-lm needs a tied embedding under its own name, not as lm_head")
         tied = all(self.architecture.role(name, (0, 0)) is not LayerKind.HEAD for name in names)
         if self._kind in (NEVER_TIED if tied else ALWAYS_TIED):
             how = "is" if tied else "is not"
@@ -96,7 +108,7 @@ class MlxTarget(Target):
             raise ValueError("mlx-lm's checkpoints have no place for nvfp4's tensor scale")
         return tensors
 
-    def packed(self, name: str, q: QuantizedTensor) -> Tensors:
+    def packed(self, name: str, q: QuantizedTensor, first: int) -> Tensors:
         result: Tensors = {}
         for part, tensor in self.export(q).items():
             for own, share in self._shares(name, tensor).items():

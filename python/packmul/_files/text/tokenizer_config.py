@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
-from packmul._lm.settings import unsupported
+from packmul._blueprints.settings import unsupported
 
 _END = "<|endoftext|>"
 _CLASS_TOKENS = {

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from packmul._arrays import Array, to_core
-from packmul._lm.architectures import ARCHITECTURES
-from packmul._lm.rope import read_rope
-from packmul._lm.settings import Settings, UnsupportedError, unsupported
+from packmul._blueprints.architectures import ARCHITECTURES
+from packmul._blueprints.rope import read_rope
+from packmul._blueprints.settings import Settings, UnsupportedError, unsupported
 from packmul._tensor import QuantizedTensor
 
 # Gives a weight by the name that Transformers has for it.

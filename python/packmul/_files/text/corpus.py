@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from packmul._files.text_decoding import read_text
+from packmul._files.text.decoding import read_text
 
 _BETWEEN = "\n\n"
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from packmul._lm.architectures import Architecture
-from packmul._lm.settings import Settings, unsupported
+from packmul._blueprints.architectures import Architecture
+from packmul._blueprints.settings import Settings, unsupported
 
 _BETAS = {"beta_fast": 32, "beta_slow": 1}
 _YARN = (*_BETAS, "mscale", "mscale_all_dim", "truncate", "finetuned")

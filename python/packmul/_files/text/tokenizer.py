@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
+from packmul._blueprints.settings import UnsupportedError
 from packmul._files.folder import read_json, template_file
-from packmul._lm.settings import UnsupportedError
-from packmul._lm.tokenizer_config import configure
+from packmul._files.text.tokenizer_config import configure
 
 if TYPE_CHECKING:
-    from packmul._lm.chat import ChatTemplate
+    from packmul._files.text.chat import ChatTemplate
 
 FILE = "tokenizer.json"
 # Text with more characters than this for each token of the context is refused without being read.
@@ -22,7 +22,7 @@ LONGEST_TOKEN = 256
 class Tokenizer:
     def __init__(self, folder: Path, model_type: str) -> None:
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / FILE))
+            self.library = tokenizers.Tokenizer.from_file(str(folder / FILE))
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{folder / FILE} is not a valid tokenizer: {error}") from None
         self._config: dict[str, Any] = {}
@@ -30,17 +30,17 @@ class Tokenizer:
             if (folder / name).is_file():
                 self._config |= read_json(folder / name)
         try:
-            self._special_tokens = configure(self._tokenizer, self._config, model_type)
+            self.special_tokens = configure(self.library, self._config, model_type)
         except UnsupportedError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{folder}/tokenizer_config.json is not valid: {error!r}") from None
-        self._template_source = self._find_template(folder)
+        self.template_source = self._find_template(folder)
         self._template_file = template_file(folder)
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._template_source)
+        return bool(self.template_source)
 
     def encode(self, prompt: str | Sequence[Mapping[str, Any]], context: int) -> list[int]:
         """A chat's template supplies its own special tokens."""
@@ -53,7 +53,7 @@ class Tokenizer:
         try:
             text.encode()
             # Unlike `encode`, this lets other threads run.
-            (encoding,) = self._tokenizer.encode_batch_fast(
+            (encoding,) = self.library.encode_batch_fast(
                 [text], add_special_tokens=isinstance(prompt, str)
             )
         except Exception as error:
@@ -62,19 +62,19 @@ class Tokenizer:
 
     def special_ids(self, texts: Sequence[str]) -> set[int]:
         """Of those texts that are special tokens, which `decode` leaves out."""
-        ids = (self._tokenizer.token_to_id(text) for text in texts if text.isprintable())
+        ids = (self.library.token_to_id(text) for text in texts if text.isprintable())
         return {id for id in ids if id is not None and not self.decode([id])}
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+        return str(self.library.decode(ids, skip_special_tokens=True))
 
     @functools.cached_property
     def _template(self) -> "ChatTemplate":
-        if not self._template_source:
+        if not self.template_source:
             raise ValueError("the model has no chat template, so a prompt must be text or ids")
-        from packmul._lm.chat import ChatTemplate
+        from packmul._files.text.chat import ChatTemplate
 
-        return ChatTemplate(self._template_source, self._special_tokens, self._template_file)
+        return ChatTemplate(self.template_source, self.special_tokens, self._template_file)
 
     def _find_template(self, folder: Path) -> str:
         if (file := folder / "chat_template.jinja").is_file():

@@ -1,0 +1,1 @@
+"""What a config.json says that a language model computes, for the architectures that we run."""
