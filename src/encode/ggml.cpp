@@ -26,6 +26,7 @@ Scaling encode_ggml(const Encoding& encoding, const Group& group, uint8_t* codes
     const float scale = (group.high - group.low) / format.largest;
     const float inverse = inverse_of(scale);
     const float low = inverse == 0 ? 0 : group.low;
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): ggml's bytes come from this very sum
     fill([=](float w) { return std::min(top, static_cast<int>((w - low) * inverse + 0.5F)); });
     return {scale, group.low};
   }

@@ -26,9 +26,10 @@ struct Format {
   FloatTable<kTable> table;
   struct {
     ScaleType type = kDeclaredScaleType;
+    bool offset = kHasOffset;
   } scales;
 
-  static bool has_offset() { return kHasOffset; }
+  bool has_offset() const { return scales.offset; }
 };
 
 struct Codebook {

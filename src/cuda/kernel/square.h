@@ -37,7 +37,10 @@ INLINE void add_float_sheets(Thread self, Square& square, const float* left, con
 }
 
 INLINE void add_sheets(Thread self, Square& square, const float* left, const float* right) {
-  if constexpr (kDType == kFloat32) return add_float_sheets(self, square, left, right);
+  if constexpr (kDType == kFloat32) {
+    add_float_sheets(self, square, left, right);
+    return;
+  }
   const int line = self.index % kWarp / 4;
   left += (self.warp / 2 * kQuarter + line) * kSheetStride + self.index % 4;
   right += (self.warp % 2 * kQuarter + line) * kSheetStride + self.index % 4;

@@ -35,7 +35,8 @@ double exp2(double) noexcept;
 inline float __uint_as_float(unsigned word) { return emulator::cast_bits<float>(word); }
 inline unsigned __float_as_uint(float value) { return emulator::cast_bits<unsigned>(value); }
 
-inline void __syncthreads() { emulator::barrier(); }
+// A macro, since clang has a built-in of this name when it checks the kernels for a GPU.
+#define __syncthreads emulator::barrier
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
