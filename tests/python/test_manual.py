@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 import transformers
 
+import gguf_files
 import packmul
 from packmul._cli.main import _parser
 from tiny_models import add_tokenizer, save_model
@@ -63,6 +65,9 @@ def test_examples_run(page, tmp_path, monkeypatch, cli, one_process_group):
     model = add_tokenizer(
         save_model("mixtral" if page.stem == "training" else "tied", Path("MODEL")), None
     )
+    if page.stem in ("README", "gguf"):  # GGUF needs a vocabulary of a real kind
+        shutil.rmtree(model)
+        gguf_files.add_tokenizer(gguf_files.save("smollm", model), pieces=False)
     Path("book.txt").write_text(" ".join(f"w{i * i % 90}" for i in range(300)))
     if page.stem == "migrating":
         for layout in ("mlx", "bitsandbytes"):
