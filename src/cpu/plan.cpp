@@ -18,7 +18,10 @@ int best_reach(const Format& format) {
   double least = kInfinity;
   for (int reach = 1; reach <= 127; ++reach) {
     double error = 0;
-    if (std::ranges::min(format.table) / format.largest * static_cast<float>(reach) < -128) break;
+    if (*std::min_element(format.table.begin(), format.table.end()) / format.largest *
+            static_cast<float>(reach) <
+        -128)
+      break;
     for (int code = 0; code < 16; ++code) {
       const double level = double{format.table[code]} / format.largest * reach;
       error += std::pow((level - std::rint(level)) / reach, 2);

@@ -38,8 +38,8 @@ Scaling encode_ggml(const Encoding& encoding, const Group& group, uint8_t* codes
   }
   // The first value of the largest magnitude gets the lowest code, whichever its sign.
   const int middle = 1 << (format.bits - 1);
-  const float peak =
-      *std::ranges::find(group.values, group.amax, [](float w) { return std::abs(w); });
+  const float peak = *std::find_if(group.values.begin(), group.values.end(),
+                                   [&](float w) { return std::abs(w) == group.amax; });
   const float scale = (peak == 0 ? 0 : peak) / static_cast<float>(-middle);
   const float inverse = inverse_of(scale);
   const float shift = static_cast<float>(middle) + 0.5F;

@@ -86,7 +86,8 @@ Parts take_ordered_rows(const Parts& from, std::span<const int64_t> rows) {
   Parts taken = like(from, spec, Array(DType::kUInt8, spec.shape));
   for (int64_t i = 0; i < std::ssize(rows); ++i) {
     const bool same_section = rows[i] / from.spec.section_rows == rows[0] / from.spec.section_rows;
-    if (!same_section && !std::ranges::equal(order_of(rows[i]), order_of(rows[0]))) {
+    const auto own = order_of(rows[i]);
+    if (!same_section && !std::equal(own.begin(), own.end(), order_of(rows[0]).begin())) {
       fail("take_rows", "rows ", rows[0], " and ", rows[i], " have different orders of columns");
     }
     copy_rows(from, rows[i], 1, taken, i);

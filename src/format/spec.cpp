@@ -68,6 +68,16 @@ int resolve_axis(std::string_view op, int axis, const Shape& shape) {
   return axis < 0 ? axis + rank : axis;
 }
 
+// It takes no bytes in a file, but its rows are still walked one by one.
+void check_empty(std::string_view op, const Shape& shape) {
+  constexpr int64_t kMostRows = int64_t{1} << 26;
+  Shape others = shape;
+  std::erase(others, 0);
+  if (element_count(others) > kMostRows) {
+    fail(op, "the other lengths of an empty tensor may multiply to 2^26, but its shape is ", shape);
+  }
+}
+
 }  // namespace
 
 std::optional<ScaleType> type_of(const Scales& scales, Field field) {
@@ -179,7 +189,7 @@ void validate(std::string_view op, const Spec& spec) {
   if (spec.shape.empty() || spec.shape.size() > kMostAxes) {
     fail(op, "the tensor must have 1 to ", kMostAxes, " axes, not ", spec.shape.size());
   }
-  element_count(spec.shape);
+  if (element_count(spec.shape) == 0) check_empty(op, spec.shape);
   if (spec.group_size < 1 || spec.group_size > kLargestGroup) {
     fail(op, "group_size must be positive, or -1 for a whole row, not ", spec.group_size);
   }

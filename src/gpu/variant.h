@@ -1,10 +1,10 @@
 // Naming one compiled kernel.
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <tuple>
 
 #include "packmul/array.h"
 #include "packmul/format.h"
@@ -42,7 +42,9 @@ struct Variant {
   std::string_view encoder = {};  ///< A `NamedEncoder`'s name, and its file.
   std::string_view encoder_file = {};
 
-  auto operator<=>(const Variant&) const = default;
+  auto key() const { return std::tie(kind, format, scales, dtype, rows, span, ordered, encoder); }
+  bool operator==(const Variant& other) const { return key() == other.key(); }
+  bool operator<(const Variant& other) const { return key() < other.key(); }
 
   /// Also its function's name, such as "packmul_rows_affine4_f16_bfloat16_r1_s32".
   std::string name() const;

@@ -27,7 +27,7 @@ float global_scale(const Export& out) {
   const Array& by_row = out.parts.super_scales;
   const std::span scales(by_row.data<float>(), by_row.size());
   const float scale = scales.empty() ? out.parts.constants.tensor_scale : scales.front();
-  if (!std::ranges::all_of(scales, [=](float each) { return each == scale; })) {
+  if (!std::all_of(scales.begin(), scales.end(), [=](float each) { return each == scale; })) {
     fail(out.op, "the layout has one tensor scale for a matrix, but this has several");
   }
   const float guess = 1 / scale;
@@ -37,17 +37,26 @@ float global_scale(const Export& out) {
   return guess;
 }
 
-// Before release 0.18, no code crossed from one word to the next.
+// Before release 0.18, no code crossed from one word to the next. Short rows fit either way.
+Shape whole_words(const Shape& codes, int bits) {
+  return {codes[0], ceil_div(codes[1], 32 / bits)};
+}
+
+bool shows_whole_words(const Shape& words, const Shape& codes, int bits) {
+  return words == whole_words(codes, bits) && words != stream_shape(codes, bits, kWord);
+}
+
+// `are_whole` is for when another tensor has shown it.
 void unpack_words(const Import& in, const std::string& name, const ArrayView& words, int bits,
-                  const Array& codes) {
-  const int64_t length = codes.shape()[1];
-  const int64_t per_word = 32 / bits;
-  const Shape usual = stream_shape(codes.shape(), bits, kWord);
-  if (words.shape == usual || words.shape != Shape{usual[0], ceil_div(length, per_word)}) {
-    check_shape(in.op, name, words.shape, usual);
+                  const Array& codes, bool are_whole = false) {
+  if (!are_whole && !shows_whole_words(words.shape, codes.shape(), bits)) {
+    check_shape(in.op, name, words.shape, stream_shape(codes.shape(), bits, kWord));
     unpack_bits(words, bits, codes);
     return;
   }
+  check_shape(in.op, name, words.shape, whole_words(codes.shape(), bits));
+  const int64_t length = codes.shape()[1];
+  const int64_t per_word = 32 / bits;
   for (int64_t i = 0, count = codes.size(); i < count; ++i) {
     const auto word =
         load<uint32_t>(words.data, i / length * words.shape[1] + i % length / per_word);
@@ -82,7 +91,10 @@ void read_zero_points(const Import& in, const Parts& parts) {
   if (stored.dtype == kWord && stored.shape.size() == 2) {
     const Shape& shape = parts.offsets.shape();
     const Array by_group(DType::kUInt8, {shape[1], shape[0]});
-    unpack_words(in, "transposed, 'weight_zero_point'", transposed(stored).view(), bits, by_group);
+    const bool are_whole = in.has("weight_packed") &&
+                           shows_whole_words(in.get("weight_packed").shape, parts.spec.shape, bits);
+    unpack_words(in, "transposed, 'weight_zero_point'", transposed(stored).view(), bits, by_group,
+                 are_whole);
     copy_bytes(parts.offsets.data(), transposed(by_group.view()).data(), by_group.nbytes());
     return;
   }
@@ -174,7 +186,7 @@ Parts import_compressed_tensors(const Import& in) {
     const ArrayView& zeros = in.get("weight_zero_point");
     const std::span bytes(static_cast<const uint8_t*>(zeros.data),
                           element_count(zeros.shape) * size_of(zeros.dtype));
-    if (std::ranges::any_of(bytes, [](uint8_t byte) { return byte != 0; })) {
+    if (std::any_of(bytes.begin(), bytes.end(), [](uint8_t byte) { return byte != 0; })) {
       fail(in.op, format.name, " is symmetric, but 'weight_zero_point' is not zero");
     }
   }
@@ -182,7 +194,7 @@ Parts import_compressed_tensors(const Import& in) {
   if (in.has("weight_g_idx") && parts.spec.shape.size() == 2) {
     // Without act-order, some releases store it all the same, as -1s.
     const auto groups = read_integers(in.op, "'weight_g_idx'", in.get("weight_g_idx"));
-    if (!std::ranges::all_of(groups, [](int64_t group) { return group == -1; })) {
+    if (!std::all_of(groups.begin(), groups.end(), [](int64_t group) { return group == -1; })) {
       apply_group_indices(in, "weight_g_idx", parts);
     }
   }

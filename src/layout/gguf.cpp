@@ -173,7 +173,8 @@ void move_blocks(const Type& type, const Parts& parts, Block* blocks) {
 }
 
 const Type* find_type(const Format& format) {
-  const auto* found = std::ranges::find(kTypes, format.name, &Type::format);
+  const auto* found = std::find_if(kTypes.begin(), kTypes.end(),
+                                   [&](const Type& type) { return type.format == format.name; });
   return found == kTypes.end() ? nullptr : found;
 }
 

@@ -84,7 +84,7 @@ void finish(const Import& in, const Array& zeros, Parts& parts) {
   }
   const int middle = 1 << (format.bits - 1);
   const std::span all(zeros.data<uint8_t>(), zeros.size());
-  if (!std::ranges::all_of(all, [=](int zero) { return zero == middle; })) {
+  if (!std::all_of(all.begin(), all.end(), [=](int zero) { return zero == middle; })) {
     fail(in.op, format.name, " needs every zero point to be ", middle, "; read it as affine",
          format.bits);
   }

@@ -64,11 +64,11 @@ Array group_indices(const Export& out) {
   std::iota(groups.begin(), groups.end(), 0);
   const std::span places(out.parts.places.data<int32_t>(), out.parts.places.size());
   for (size_t first = 0; first < places.size(); first += columns) {
-    if (!std::ranges::equal(places.subspan(first, columns), places.first(columns))) {
+    if (!std::equal(places.begin(), places.begin() + columns, places.begin() + first)) {
       fail(out.op, "the layout has one order of columns for a matrix, but this has several");
     }
   }
-  if (!places.empty()) std::ranges::copy(places.first(columns), groups.begin());
+  if (!places.empty()) std::copy_n(places.begin(), columns, groups.begin());
   for (int32_t& group : groups) group = static_cast<int32_t>(group / out.spec().group_size);
   return indices;
 }

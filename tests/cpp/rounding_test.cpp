@@ -39,7 +39,7 @@ int64_t codes_not_nearest(const Array& w, const QuantizedTensor& q, float next) 
       const float other = decode(entry, scalings[grouping.group_of(i)], format.has_offset());
       return std::abs(wanted - other) + 1e-6F < std::abs(wanted - values[i]);
     };
-    count += std::ranges::any_of(std::span(parts.table).first(1 << format.bits), is_nearer);
+    count += std::any_of(parts.table.begin(), parts.table.begin() + (1 << format.bits), is_nearer);
   }
   return count;
 }

@@ -30,19 +30,23 @@ INSTANTIATE_TEST_SUITE_P(, DeclaredScales, testing::ValuesIn(declarations()),
                          EachDeclaration::name);
 
 TEST(Scales, MayGoWithAnOrderOfColumns) {
-  for (const auto& [shape, section_rows] :
+  for (const auto& [lengths, section_rows] :
        std::vector<std::pair<Shape, int>>{{{35, 1100}, 35}, {{96, 2100}, 48}, {{1, 5}, 1}}) {
+    const Shape& shape = lengths;  // older clangs can't capture a structured binding
     SCOPED_TRACE(detail::concat(shape));
     const detail::Parts parts = ordered(shape, section_rows);
     const Weight weight{guarded(detail::pack(parts)), reference::dequantize(parts)};
     for_each_isa([&] {
       check_decoding(weight);
       check_exact(weight);
-      const Array x = activations(Product::kLinear, weight.q, 30);
+      // Signs are exact in int8, whichever of them share a span.
+      std::vector<float> signs = to_floats(activations(Product::kLinear, weight.q, 30).view());
+      for (float& each : signs) each = std::copysign(127.0F, each);
+      const Array x = from_floats(signs, {30, shape[1]});
       const auto fast = multiply(Product::kLinear, x, weight.q, Precision::kFast);
       const auto sums = expected(Product::kLinear, x, weight);
       for (size_t i = 0; i < sums.size(); ++i)
-        ASSERT_NEAR(fast[i], sums[i].value, 0.02 * sums[i].size);
+        ASSERT_NEAR(fast[i], sums[i].value, 1e-5 * sums[i].size);
       const Array first(ArrayView{x.data(), x.dtype(), {1, shape[1]}});
       ASSERT_TRUE(same_bits(multiply(Product::kLinear, first, weight.q, Precision::kFast),
                             std::span(fast).first(shape[0])));

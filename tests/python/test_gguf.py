@@ -8,6 +8,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.numpy import load_file
 
@@ -256,3 +257,55 @@ def test_only_a_gguf_file_is_replaced_and_only_when_asked(tmp_path, cli):
     assert (tmp_path / "model.gguf").read_bytes() == LLAMA.read_bytes()
     cli("convert", LLAMA, own, "--layout", "gguf", "--overwrite")
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_the_folder_s_name_does_not_change_the_file(tmp_path, cli):
+    """llama.cpp changes its rules for a model with "phi3" in its name."""
+    for name in ("plain", "from-phi3"):
+        gguf_files.add_tokenizer(gguf_files.save("llama", tmp_path / name), pieces=True)
+        cli("quantize", tmp_path / name, tmp_path / f"{name}.gguf", "--layout", "gguf")
+    first, second = (gguf.GGUFReader(file).fields for file in tmp_path.glob("*.gguf"))
+    assert "general.name" not in first.keys() | second.keys()
+
+
+def test_a_gguf_file_beside_the_weights_that_are_asked_for_is_passed_over(tmp_path, cli):
+    source = gguf_files.save("llama", tmp_path / "float")
+    cli("quantize", source, tmp_path / "model.gguf", "--layout", "gguf")
+    model = packmul.from_pretrained(tmp_path, subfolder="float")
+    assert model.model.layers[0].mlp.up_proj.quantized.format == "affine4"
+
+
+def test_a_file_is_labelled_by_what_it_holds(tmp_path, cli):
+    first, second = tmp_path / "a.gguf", tmp_path / "b.gguf"
+    source = gguf_files.save("llama", tmp_path / "float")
+    cli("quantize", source, first, "--layout", "gguf", "--format", "q8_0")
+    cli("convert", first, second, "--layout", "gguf", "--requantize", "--format", "q4_k_m")
+    label = gguf.GGUFReader(second).fields["general.file_type"].contents()
+    assert label == gguf.LlamaFileType.MOSTLY_Q8_0
+
+
+def test_a_file_of_floats_converts_to_a_folder(tmp_path, cli):
+    packed, floats = tmp_path / "a.gguf", tmp_path / "b.gguf"
+    cli("quantize", gguf_files.save("llama", tmp_path / "source"), packed, "--layout", "gguf")
+    decoded = {
+        name: ("F32", gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))
+        for name, (kind, data) in gguf_files.tensors_of(packed).items()
+    }
+    cli(
+        "convert",
+        gguf_files.rewritten(packed, floats, tensors=decoded),
+        tmp_path / "out",
+        "--layout",
+        "float",
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32)
+    torch.testing.assert_close(logits(model), logits(load_exact(packed)), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["Lowercase", "NFKC", "NFD"])
+def test_a_normalizer_that_would_be_lost_is_refused(kind, tmp_path, cli):
+    source = gguf_files.save("llama", tmp_path / "float")
+    gguf_files.add_tokenizer(source, pieces=False)
+    own = json.loads((source / "tokenizer.json").read_text())
+    (source / "tokenizer.json").write_text(json.dumps(own | {"normalizer": {"type": kind}}))
+    assert kind in cli("quantize", source, tmp_path / "m.gguf", "--layout", "gguf", fails=True)

@@ -101,3 +101,16 @@ def test_any_change_to_the_header_is_refused_or_runs(tmp_path):
         except ValueError:
             refused += 1
     assert 100 < refused < 300
+
+
+def test_a_gain_on_plain_rope_is_refused(tmp_path, cli):
+    file = rewritten(LLAMA, tmp_path / "m.gguf", {"llama.rope.scaling.attn_factor": 2.0})
+    assert "attn_factor" in cli("inspect", file, fails=True)
+
+
+def test_a_vocabulary_that_merges_in_every_way_is_refused(tmp_path, cli):
+    text = "".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz", k=256))
+    tokens = sorted({text[start:end] for end in range(257) for start in range(end)})
+    vocabulary = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens}
+    file = rewritten(LLAMA, tmp_path / "m.gguf", vocabulary)
+    assert "too many ways" in cli("inspect", file, fails=True)

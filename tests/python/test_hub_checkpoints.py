@@ -1,11 +1,13 @@
 """GPTQ, AWQ, compressed-tensors, FP8 and LLM.int8 checkpoints open packed, with their logits."""
 
 import json
+import re
 import zlib
 
 import numpy as np
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from safetensors.numpy import load_file
@@ -15,7 +17,7 @@ import packmul
 from packmul._cli.main import main
 from packmul._files import slabs
 from packmul._files.checkpoint import open_checkpoint
-from support import CHECKPOINTS
+from support import CHECKPOINTS, gaussian
 from tiny_models import (
     IDS,
     assert_expected_logits,
@@ -25,6 +27,7 @@ from tiny_models import (
     load_exact,
     logits,
     save_model,
+    tensors_of,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:left out .* scales for rounding activations")
@@ -367,3 +370,86 @@ def test_experts_that_transformers_would_misread_are_mentioned(options, misread,
     arguments = ["quantize", str(source), str(out), "--layout", "compressed-tensors"]
     assert main([*arguments, *options.split()]) == 0
     assert ("misreads experts" in "".join(capsys.readouterr())) == misread
+
+
+def test_projections_that_readers_fuse_share_a_global_scale(tmp_path, cli):
+    source = save_model("llama", tmp_path / "float")
+    cli("quantize", source, tmp_path / "out", "--layout", "compressed-tensors", "--format", "nvfp4")
+    floats = tensors_of(source)
+    written = safetensors.torch.load_file(tmp_path / "out" / "model.safetensors")
+    for parts in ([f"self_attn.{n}" for n in "qkv"], ["mlp.gate", "mlp.up"], ["mlp.down"]):
+        names = [f"model.layers.1.{part}_proj.weight" for part in parts]
+        (scale,) = {written[f"{name}_global_scale"].item() for name in names}
+        assert scale == pytest.approx(2688 / max(np.abs(floats[name]).max() for name in names))
+
+
+@pytest.mark.parametrize("rows", [48, 64, 80])
+@pytest.mark.parametrize("straddle", [False, True])
+def test_zero_points_are_packed_as_the_codes_are(rows, straddle):
+    tensors, values = hub_writers.packed_integers(
+        gaussian(rows, 128), 3, symmetric=False, straddle=straddle
+    )
+    q = packmul.from_tensors("compressed-tensors", tensors, "affine3", 32)
+    assert np.array_equal(packmul.dequantize(q, np.float32), values)
+
+
+@pytest.mark.parametrize(
+    ("layout", "format", "types"),
+    [
+        ("gguf", "q4_0", {"weight": np.uint8}),
+        ("mlx", "mxfp4", {"weight": np.uint32, "scales": np.uint8}),
+        ("compressed-tensors", "int4", {"weight_packed": np.int32, "weight_scale": np.float16}),
+    ],
+)
+def test_an_empty_tensor_of_absurd_length_is_refused(layout, format, types):
+    tensors = {name: np.empty((2**40, 0), dtype) for name, dtype in types.items()}
+    with pytest.raises(ValueError, match="an empty tensor"):
+        packmul.from_tensors(layout, tensors, format, 32)
+
+
+def test_a_pattern_that_would_fill_memory_is_refused(tmp_path, cli):
+    dynamic = {"((a{1000}){1000}){1000}": {}}
+    folder = edited(
+        ACT_ORDER, tmp_path / "m", config=lambda c: c["quantization_config"].update(dynamic=dynamic)
+    )
+    assert "is too large" in cli("inspect", folder, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "bits"), [(r".*experts\.1\.", 8), (".*w1", 8), (r"-:.*experts\.1\.", None)]
+)
+def test_experts_that_differ_are_refused_or_decoded(pattern, bits, tmp_path, cli):
+    def rounding(module, w):
+        own = bits if re.match(pattern.removeprefix("-:"), module) else 4
+        return own and hub_writers.gptq(w, own)
+
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
+    settings["dynamic"] = {pattern: {"bits": bits} if bits else {}}
+    folder = tmp_path / "mixed"
+    decoded = hub_writers.write(save_model("mixtral", tmp_path / "f"), folder, settings, rounding)
+    with pytest.raises(ValueError, match="experts of several formats"):
+        packmul.from_pretrained(folder)
+    expected = logits(decoded)
+    actual = logits(load_exact(folder, dequantize=True))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+    cli(
+        "convert",
+        folder,
+        tmp_path / "again",
+        "--layout",
+        "packmul",
+        "--requantize",
+        "--format",
+        "affine8",
+    )
+    assert (logits(load_exact(tmp_path / "again")) - expected).norm() < 0.1 * expected.norm()
+
+
+def test_gptq_with_zero_points_in_only_some_layers(tmp_path, cli):
+    source, out = save_model("llama", tmp_path / "float"), tmp_path / "out"
+    cli("quantize", source, out, "--layout", "gptq", "--override", "*q_proj=affine4")
+    attention = load_exact(out).model.layers[1].self_attn
+    assert (attention.q_proj.quantized.format, attention.k_proj.quantized.format) == (
+        "affine4",
+        "int4",
+    )

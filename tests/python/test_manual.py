@@ -67,7 +67,9 @@ def test_examples_run(page, tmp_path, monkeypatch, cli, one_process_group):
     )
     if page.stem in ("README", "gguf"):  # GGUF needs a vocabulary of a real kind
         shutil.rmtree(model)
-        gguf_files.add_tokenizer(gguf_files.save("smollm", model), pieces=False)
+        gguf_files.add_tokenizer(
+            gguf_files.save("smollm", model, intermediate_size=128), pieces=False
+        )
     Path("book.txt").write_text(" ".join(f"w{i * i % 90}" for i in range(300)))
     if page.stem == "migrating":
         for layout in ("mlx", "bitsandbytes"):

@@ -58,3 +58,10 @@ def test_what_another_tool_left_in_float_is_packed(tmp_path, cli):
     model = load_exact(tmp_path)
     assert formats_of(model)[QUERY] == "affine4"
     assert model.model.layers[0].mlp.experts.down_proj.quantized().format == "mxfp4"
+
+
+def test_a_merged_model_samples_its_own_text_for_calibration(tmp_path, cli):
+    merged = add_tokenizer(save_merged("llama", tmp_path / "merged", ["q_proj"]))
+    said = cli("quantize", merged, tmp_path / "out", "--calibrate", "--calibration-tokens", 128)
+    assert "sampled text" in said
+    assert formats_of(load_exact(tmp_path / "out"))[QUERY] == "affine4"

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from packmul._cli.running import prepare
+from packmul._files.folder import CONFIG, read_json
 from packmul._files.planning import Layer
 from packmul._files.quantizing import Rounded
 from packmul._files.text.corpus import Corpus
+from packmul._files.tools import quantization_of
 from packmul._hf.loading import from_pretrained
 from packmul._quality.calibration import calibrate
 from packmul._quality.models import building, check_causal, load_model
@@ -38,4 +40,5 @@ def _writer(source: Path) -> Any:
     """At 8 bits the model writes as well, in a quarter of the memory."""
     with warnings.catch_warnings(), building(source) as plain:
         warnings.filterwarnings("ignore", "packmul keeps")  # of this copy, and not of the output
-        return check_causal(from_pretrained(plain, "affine8", dtype="float32"), source)
+        format = None if quantization_of(read_json(source / CONFIG)) else "affine8"
+        return check_causal(from_pretrained(plain, format, dtype="float32"), source)

@@ -14,7 +14,7 @@ from packmul._files.config import check_config, check_shape
 from packmul._files.reader import ACTIVATION_SCALES, Contents, Entry, Slicing
 from packmul._files.stores import Store, Tensors
 from packmul._files.tools import quantization_of, reader_class
-from packmul._files.weight import Weight, naming
+from packmul._files.weight import MIXED, Weight, naming
 from packmul._tensor import QuantizedTensor
 
 
@@ -69,10 +69,12 @@ class Checkpoint:
         """Unless the user has asked for that, every packed weight has to stay packed."""
         for weight in self.weights:
             if weight.decoded_from:
+                what = f"{weight.keys[0]} has the type {weight.decoded_from}"
+                if weight.decoded_from == MIXED:
+                    what = f"{weight.name} has experts of several formats or group sizes"
                 raise ValueError(
-                    f"{self.where(weight)}: {weight.keys[0]} has the type {weight.decoded_from}, "
-                    "which packmul can only decode: use `packmul convert --requantize`, or "
-                    "`from_pretrained` with dequantize=True"
+                    f"{self.where(weight)}: {what}, which packmul can only decode: use "
+                    "`packmul convert --requantize`, or `from_pretrained` with dequantize=True"
                 )
 
     def warn_of_activation_scales(self) -> None:
@@ -106,7 +108,10 @@ class Checkpoint:
             return found.shape if found and found.independent else ()
 
         keys = tuple(entry.keys.values())
-        return Weight(entry.name, keys, load, sliced_shape=sliced_shape, ordered=entry.ordered)
+        scheme = (entry.options.get("format"), entry.options.get("group_size"))
+        return Weight(
+            entry.name, keys, load, sliced_shape=sliced_shape, ordered=entry.ordered, scheme=scheme
+        )
 
     def _slicing(self, entry: Entry) -> Slicing | None:
         with contextlib.suppress(LookupError, TypeError, ValueError):

@@ -16,8 +16,9 @@ from packmul._recipe import Choice
 
 def convert(rewrite: Rewrite, out: Destination, fallback: Choice | None) -> Report:
     """`fallback` is for requantizing the weights that the target can't hold as they are."""
-    settings = rewrite.checkpoint.settings
-    if not settings:
+    settings = rewrite.checkpoint.settings or {}
+    unwraps = rewrite.checkpoint.store.tool and rewrite.target.layout == "float"  # a float GGUF
+    if not settings and not unwraps:
         raise ValueError(f"{rewrite.source} is not quantized; `packmul quantize` does that")
     if fallback:
         rewrite.check_holds(fallback)
@@ -62,7 +63,7 @@ def _repacked(rewrite: Rewrite, weight: Weight, slab: Slab, fallback: Choice | N
 def _rounded_again(rewrite: Rewrite, weight: Weight, fallback: Choice) -> Work:
     splits = rewrite.target.takes_slabs(weight.name) and slabs.can_quantize(fallback, weight.shape)
     splits = splits and rewrite.planner.slices_alike(weight, weight.shape)
-    reason = f"packmul can't hold {weight.decoded_from}"
+    reason = f"packmul can't hold the type {weight.decoded_from}"
 
     def make(slab: Slab) -> Tensors:
         values = rewrite.planner.oriented(weight, weight.load(slab))

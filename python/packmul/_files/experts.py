@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from packmul import _rows
 from packmul._files.architecture import Architecture, module_of
-from packmul._files.weight import Weight, naming
+from packmul._files.weight import MIXED, Weight, naming
 from packmul._tensor import QuantizedTensor
 
 _SINGLE = re.compile(r"(.*)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.(weight)")
@@ -120,6 +120,8 @@ def _fused(
     name: str, pieces: Sequence[Weight], per_expert: int, architecture: Architecture
 ) -> Weight:
     """`pieces` go expert by expert, gate before up, unless each is already a stack."""
+    if len({piece.scheme for piece in pieces}) > 1:
+        pieces = [piece.in_float32(MIXED) for piece in pieces]
     first = pieces[0]
     if any((piece.shape, piece.dtype) != (first.shape, first.dtype) for piece in pieces):
         raise ValueError(f"{name}: the experts' tensors differ in shape or type")

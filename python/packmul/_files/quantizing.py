@@ -1,6 +1,7 @@
 """Packing a checkpoint's float weights, file to file."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -42,6 +43,7 @@ def quantize(
         for weight in rewrite.weights
         if not weight.packed
     }
+    plan |= _sharing_tensor_scales(rewrite, plan.values())
     layers = [layer for layer in plan.values() if isinstance(layer, Layer)]
     settings = rewrite.checkpoint.settings or {}
     if settings and not any(_fits(rewrite, layer) for layer in layers):
@@ -77,6 +79,19 @@ def _planned(rewrite: Rewrite, weight: Weight, recipe: Recipe) -> Layer | str:
         return choice
     rewrite.check_holds(choice, weight.name)
     return replace(layer, choice=choice)
+
+
+def _sharing_tensor_scales(rewrite: Rewrite, plan: Iterable[Layer | str]) -> dict[str, Layer]:
+    fused = defaultdict(list)
+    for layer in plan:
+        if isinstance(layer, Layer) and layer.choice.format == "nvfp4":
+            fused[rewrite.target.fused_name(layer.name)].append(layer)
+    changed = {}
+    for layers in (each for each in fused.values() if len(each) > 1):
+        scale = slabs.tensor_scale(layer.load() for layer in layers)
+        for layer in layers:
+            changed[layer.name] = replace(layer, choice=replace(layer.choice, tensor_scale=scale))
+    return changed
 
 
 def _quantized(

@@ -55,10 +55,14 @@ def prepared(
     """How to quantize a float weight. A stack's tensor scale is found in a pass of its own."""
     slabs = cut(shape)
     if len(slabs) > 1 and len(shape) == 3 and choice.format == "nvfp4" and not choice.tensor_scale:
-        peaks = np.array([np.abs(as_numpy(load(slab), "")).max() for slab in slabs], np.float32)
-        scale = quantize(peaks, "nvfp4").to_tensors()["weight.tensor_scale"]
-        choice = replace(choice, tensor_scale=float(scale[0]))
+        choice = replace(choice, tensor_scale=tensor_scale(map(load, slabs)))
     return choice, slabs if can_quantize(choice, shape) else [None]
+
+
+def tensor_scale(arrays: Iterable[Array]) -> float:
+    """The one that nvfp4 would give them if they were one tensor."""
+    peaks = np.array([np.abs(as_numpy(array, "")).max() for array in arrays], np.float32)
+    return float(quantize(peaks, "nvfp4").to_tensors()["weight.tensor_scale"][0])
 
 
 def concatenate(pieces: Iterable[QuantizedTensor], slabs: Sequence[Slab]) -> QuantizedTensor:

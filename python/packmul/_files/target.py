@@ -72,6 +72,10 @@ class Target(abc.ABC):
         """Why this kind of weight can't be packed at all, if it can't."""
         return None
 
+    def fused_name(self, name: str) -> str:
+        """The same for weights that the layout's readers join, and so need one tensor scale for."""
+        return name
+
     def takes_slabs(self, name: str) -> bool:
         return True
 

@@ -5,6 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from packmul._functions import dequantize
+
+MIXED = "mixed"  # the `decoded_from` of a stack whose experts are not packed alike
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -22,6 +26,7 @@ class Weight:
     sliced_shape: Callable[[], tuple[int, ...]] = tuple
     ordered: bool = False  # it may be in act-order, even if it turns out not to be
     decoded_from: str | None = None  # a packed type that we can't hold, and give as floats
+    scheme: tuple[Any, ...] = ()  # its format and group size, as far as the config tells
 
     @property
     def packed(self) -> bool:
@@ -30,6 +35,14 @@ class Weight:
     def logical_shape(self) -> tuple[int, ...]:
         """Even if it is packed, when this may have to read it."""
         return self.sliced_shape() or self.load().shape if self.packed else self.shape
+
+    def in_float32(self, decoded_from: str) -> "Weight":
+        def load(part: slice | None = None) -> Any:
+            own = self.load(part)
+            return dequantize(own, np.float32) if self.packed else own.astype(np.float32)
+
+        shape, dtype = self.logical_shape(), np.dtype(np.float32)
+        return Weight(self.name, self.keys, load, shape, dtype, True, decoded_from=decoded_from)
 
     def less_one(self) -> "Weight":
         """For norms that a tool stores as 1 + weight. In float32, that is exact."""

@@ -140,7 +140,10 @@ def _located(
     if file:
         file = str(Path(kwargs.pop("subfolder", None) or "", file))
         named = path / file if path.is_dir() else f"{name_or_folder}:{file}"
-    if found := sources.gguf_file(named, kwargs.get("revision")):
+    means_others = kwargs.get("subfolder") or kwargs.get("use_safetensors") is False
+    if not (means_others and Path(named).is_dir()) and (
+        found := sources.gguf_file(named, kwargs.get("revision"))
+    ):
         kwargs.pop("revision", None)
         return sources.resolve(found)
     if (path / "adapter_config.json").exists() and not (path / "config.json").exists():

@@ -14,6 +14,7 @@ from packmul._files.patterns import matches_start
 from packmul._files.reader import Contents, Entry, Reader, Settings, present, stems
 from packmul._files.stores import Store, Tensors
 from packmul._files.weight import Weight
+from packmul._recipe import Choice
 from packmul._shapes import parse_spec
 from packmul._tensor import QuantizedTensor, from_tensors
 
@@ -106,6 +107,13 @@ class GptqTarget(ByLayerTarget):
         if not format.startswith(("int", "affine")):
             return {}
         return {"scale_dtype": "float16", "zero_point": format.startswith("affine")}
+
+    def adjusted(
+        self, name: str, shape: tuple[int, ...], choice: Choice, overridden: bool
+    ) -> Choice | str:
+        if choice.format.startswith("affine"):  # every layer is planned before any is written
+            self._version = "gptq_v2"
+        return super().adjusted(name, shape, choice, overridden)
 
     def export(self, q: QuantizedTensor) -> Tensors:
         """Most readers take only version 1, but they disagree there on a zero point of 0."""

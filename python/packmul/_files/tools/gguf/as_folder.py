@@ -21,12 +21,11 @@ from packmul._files.weight import naming
 def as_folder(file: Path) -> Path:
     parts = parts_of(file)
     metadata, store = read_header(parts[0]).metadata, GgufStore(parts)
-    names = (rope.FREQUENCIES, rope.SHORT, rope.LONG)
     files: dict[str, str | bytes | Path | None] = {
         GGUF_PARTS.replace("*", f"{index:05}"): part for index, part in enumerate(parts)
     }
     with naming(file):
-        ropes = {name: store.read(name) for name in names if name in store.tensors}
+        ropes = {name: store.read(name) for name in rope.TENSORS if name in store.tensors}
         config = config_of(metadata, {n: each.shape for n, each in store.tensors.items()}, ropes)
         if metadata.get("tokenizer.ggml.model") not in (None, "none", "no_vocab"):
             try:

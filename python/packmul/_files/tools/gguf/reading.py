@@ -16,8 +16,6 @@ from packmul._files.tools.gguf.models import MODELS, GgufModel, rows_in_pairs
 from packmul._files.weight import Weight
 from packmul._tensor import QuantizedTensor
 
-_ROPE = (rope.FREQUENCIES, rope.SHORT, rope.LONG)
-
 
 def block_of(type_name: str) -> tuple[int, int]:
     """How many values a block of ggml's has, and how many bytes."""
@@ -53,7 +51,7 @@ class GgufReader(Reader):
 
     def unclaimed(self, store: Store, name: str) -> Weight:
         stored, shape = store.tensors[name], _logical_shape(store, name)
-        if name in _ROPE:
+        if name in rope.TENSORS:
             return super().unclaimed(store, name)
         whole = self._pairs(name, shape[0]) is not None
 
@@ -71,8 +69,10 @@ class GgufReader(Reader):
         return weight.transposed() if is_conv1d else weight
 
     def restored(self, contents: Contents, has_model: bool) -> Contents:
-        weights = [weight for weight in contents.weights if weight.name not in _ROPE]
-        found = {w.name: "it is in the config now" for w in contents.weights if w.name in _ROPE}
+        weights = [weight for weight in contents.weights if weight.name not in rope.TENSORS]
+        found = {
+            w.name: "it is in the config now" for w in contents.weights if w.name in rope.TENSORS
+        }
         return replace(contents, weights=weights, left_out=found)
 
     @property

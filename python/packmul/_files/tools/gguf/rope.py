@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from packmul._files.stores import Tensors
 from packmul._files.tools.gguf.metadata import Metadata
 
-FREQUENCIES, SHORT, LONG = (
+TENSORS = FREQUENCIES, SHORT, LONG = tuple(
     f"rope_{name}.weight" for name in ("freqs", "factors_short", "factors_long")
 )
 _ORIGINAL = "original_max_position_embeddings"
@@ -46,7 +46,8 @@ def for_config(own: Metadata, tensors: Tensors, dimensions: int) -> dict[str, An
         raise ValueError(f"RoPE that is scaled by {kind} is not read")
     elif kind == "linear" and factor != 1:
         rope = {"rope_type": kind, "factor": factor}
-    for key in ("yarn_log_multiplier", "yarn_attn_factor", "yarn_ext_factor", "alpha"):
+    unread = ["yarn_log_multiplier", "yarn_attn_factor", "yarn_ext_factor", "alpha"]
+    for key in unread + ["attn_factor"] * (SHORT not in tensors):
         if own.get(f"rope.scaling.{key}") not in (None, 0, 1):
             raise ValueError(f"rope.scaling.{key} is not read")
     return rope | {"rope_theta": theta}

@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 
 from packmul._blueprints.settings import UnsupportedError
+from packmul._files.stores.gguf import MOST_STRINGS
 from packmul._files.text.tokenizer import Tokenizer
 from packmul._files.tools.gguf import splitting
 from packmul._files.tools.gguf.metadata import Metadata
@@ -16,6 +17,8 @@ from packmul._files.tools.gguf.metadata import Metadata
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}  # the file's, and ours
+_PHI3_TOKENS = ("<unk>", "<s>", "<|endoftext|>", "</s>")  # llama.cpp needs them all
+_MOST_MERGED = 64_000_000  # characters in all the merges
 _LONGEST_MERGED = 256  # characters; finding a token's merges takes the square of its length
 # llama.cpp ends a turn at these, whatever the file says.
 _TURN_ENDS = {
@@ -89,13 +92,14 @@ class Vocabulary:
     def _pieces(self) -> Any:
         """SentencePiece joins the neighbours whose union scores best, which is a list of merges."""
         ids, scores = self._ids, self._own.numbers("scores", len(self._tokens), 0)
-        found = [
-            (-scores[id], -at, token[:at], token[at:])
-            for token, id in ids.items()
-            if len(token) <= _LONGEST_MERGED
-            for at in range(1, len(token))
-            if token[:at] in ids and token[at:] in ids
-        ]
+        found, characters = [], 0
+        for token, id in ids.items():
+            for at in range(1, len(token) if len(token) <= _LONGEST_MERGED else 0):
+                if token[:at] in ids and token[at:] in ids:
+                    found.append((-scores[id], -at, token[:at], token[at:]))
+                    characters += len(token)
+            if characters > _MOST_MERGED or len(found) > MOST_STRINGS:
+                raise ValueError("its vocabulary's tokens can be merged in too many ways")
         unknown = self._tokens[self.roles["unknown"]] if "unknown" in self.roles else None
         merges = [merge[2:] for merge in sorted(found)]
         tokenizer = tokenizers.Tokenizer(
@@ -118,7 +122,7 @@ class Vocabulary:
                 token,
                 special=kind != _USER_DEFINED or id in ends,
                 normalized=False,
-                rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+                rstrip=is_phi3 and token not in _PHI3_TOKENS[:3],
             )
             for id, (token, kind) in enumerate(zip(self._tokens, self._types, strict=True))
             if token and kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
@@ -136,6 +140,17 @@ class Vocabulary:
                 for role in marks
             ],
         )
+
+
+def normalizes_to_nfc(tokenizer: Tokenizer) -> bool:
+    """GGUF has no normalizer. It is an error if one does more than that, and mark spaces."""
+    normalizer = tokenizer.library.normalizer
+    if normalizer is None:
+        return False
+    probe = "Ab  \u00e9\uff21\t\u200bz "
+    if normalizer.normalize_str(probe).replace(_SPACE, " ").removeprefix(" ") != probe:
+        raise ValueError(f"GGUF has no place for its tokenizer's normalizer, {normalizer}")
+    return "\u00e9" in normalizer.normalize_str("e\u0301")
 
 
 def metadata_of(tokenizer: Tokenizer, size: int, ends: Sequence[int]) -> dict[str, Any]:
@@ -174,6 +189,10 @@ def metadata_of(tokenizer: Tokenizer, size: int, ends: Sequence[int]) -> dict[st
             "merges": list(map(" ".join, merges)),
         }
     metadata = {f"tokenizer.ggml.{k}": v for k, v in (own | _roles(tokenizer, size, ends)).items()}
+    # llama.cpp goes by this name to drop the spaces after special tokens.
+    strips = any(token.rstrip for token in added.values())
+    if strips and all(library.token_to_id(token) is not None for token in _PHI3_TOKENS):
+        metadata["general.name"] = "Phi-3"
     template = tokenizer.template_source
     return metadata | ({"tokenizer.chat_template": template} if template else {})
 

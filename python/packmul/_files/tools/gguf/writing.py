@@ -56,6 +56,7 @@ class GgufTarget(Target):
         self._ropes: Tensors = {}
         self._blocks: dict[str, str] = {}
         self._head = "output.weight"
+        self._rounded: set[str] = set()  # here, and not packed already
 
     @classmethod
     def format_named(cls, name: str) -> str:
@@ -84,7 +85,7 @@ class GgufTarget(Target):
         window = max(layer["window"] for layer in self._blueprint.layers)
         if 0 < window < self._blueprint.context and self._model.architecture in ("llama", "phi3"):
             self.notes.append(f"llama.cpp ignores this model's sliding window of {window} tokens")
-        self._metadata |= self._vocabulary(source, size) | {"general.name": source.name}
+        self._metadata |= self._vocabulary(source, size)
 
     def omission(self, name: str) -> str | None:
         if _TOWERS.match(name):
@@ -101,6 +102,7 @@ class GgufTarget(Target):
         format, stored = choice.format, self._stored_names(name)[0]
         if not is_held(format):
             return choice  # for `export` to refuse
+        self._rounded.update(self._stored_names(name))
         if not overridden:
             format = self._mix().format_of(stored, format, is_head=stored == self._head)
         if not (fitting := mixes.fitting(format, shape[-1])):
@@ -146,9 +148,8 @@ class GgufTarget(Target):
         import gguf
 
         usual = Counter(self._blocks.values()).most_common(1)[0][0]
-        names = (
-            f"MOSTLY_{name}".upper() for name in (self.mix, usual, f"{usual}_M", f"{usual}_MOE")
-        )
+        mix = self.mix if 2 * len(self._rounded) > len(self._blocks) else None
+        names = (f"MOSTLY_{name}".upper() for name in (mix, usual, f"{usual}_M", f"{usual}_MOE"))
         label = next(gguf.LlamaFileType[n] for n in names if n in gguf.LlamaFileType.__members__)
         version = {"general.quantization_version": gguf.GGML_QUANT_VERSION}
         return self._metadata | version | {"general.type": "model", "general.file_type": int(label)}
@@ -166,6 +167,8 @@ class GgufTarget(Target):
             return {"tokenizer.ggml.model": "none"}
         ends = folder.end_tokens(source, self._blueprint.config.get("eos_token_id"))
         own = tokenizer.Tokenizer(source, self.architecture.model_type)
+        if vocabulary.normalizes_to_nfc(own):
+            self.notes.append("llama.cpp does not normalize text to NFC, as this tokenizer does")
         return vocabulary.metadata_of(own, size, ends)
 
     def _stored_names(self, name: str) -> list[str]:
