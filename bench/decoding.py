@@ -31,7 +31,6 @@ GENERATE_TARGETS = (0.9, 1.1, 1.1)  # for decoding, by shape
 
 
 def _language_model(folder: Path) -> Engine:
-    from packmul._lm.generation import advance
     from packmul._lm.options import Options
 
     model = packmul.LanguageModel(folder)
@@ -40,7 +39,7 @@ def _language_model(folder: Path) -> Engine:
     def run(prompts: list[list[int]]) -> list[float]:
         """This is `generate_batch`, with a clock."""
         start = time.perf_counter()
-        tokens = advance(model._decoder, [model._begin(prompt, options) for prompt in prompts])
+        tokens = model._model.batch().run([model._begin(prompt, options) for prompt in prompts])
         return [start, *[time.perf_counter() for _ in tokens][:: len(prompts)]]
 
     return run

@@ -18,6 +18,7 @@ import models
 import packmul
 import quality
 import quantizing
+import serving
 import size
 
 RESULTS = Path(__file__).parents[1] / "build" / "bench"
@@ -36,6 +37,9 @@ SUITES: dict[str, Callable[[], str]] = {
     "overheads": matches.overheads,
     "decoding": decoding.against_llama_cpp,
     "starting": decoding.starting_and_sharing,
+    "speculation": serving.speculation,
+    "serving": serving.against_llama_server,
+    "serving-memory": serving.memory,
     "generate": models.generate,
     "perplexity": models.perplexity,
     "quantize": quantizing.against_peers,

@@ -1,17 +1,23 @@
 #include "decoder.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
 #include "decoder/checks.h"
+#include "decoder/scheduler.h"
 #include "interruptible.h"
 #include "model.h"
 #include "packmul/decoder.h"
 
 namespace packmul::bindings {
 namespace {
+
+using detail::lm::Limits;
+using detail::lm::NewToken;
+using detail::lm::Scheduler;
 
 using Tokens = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Feeds = std::vector<std::tuple<lm::Cache*, Tokens, int64_t>>;
@@ -80,18 +86,49 @@ void bind_decoder(nb::module_& m) {
           [](const Decoder& self, const Feeds& feeds, const Output& logits) {
             self.core.forward(feeds_of(feeds), view_of(logits));
           },
-          "feeds"_a, "logits"_a.noconvert(), Unlocked())
+          "feeds"_a, "logits"_a.noconvert(), Unlocked());
+
+  nb::class_<Scheduler>(m, "Scheduler")
       .def(
-          "next_tokens",
-          [](const Decoder& self, const Feeds& feeds, const std::vector<lm::Sampling>& samplings) {
-            size_t rows = 0;
-            for (const auto& [cache, read, outputs] : feeds)
-              rows += std::min<size_t>(outputs, read.size());
-            std::vector<int32_t> tokens(rows);
-            self.core.next_tokens(feeds_of(feeds), samplings, tokens);
-            return tokens;
+          "__init__",
+          [](Scheduler* self, const Decoder& model, const Decoder* draft, int64_t running,
+             int64_t kept, int64_t cache_bytes, int64_t prompt_rows, bool eager) {
+            new (self) Scheduler(model.core, draft != nullptr ? &draft->core : nullptr,
+                                 {running, kept, cache_bytes, prompt_rows, eager});
           },
-          "feeds"_a, "samplings"_a, Unlocked());
+          "model"_a, "draft"_a.none(), "running"_a = Limits{}.running, "kept"_a = Limits{}.kept,
+          "cache_bytes"_a = Limits{}.cache_bytes, "prompt_rows"_a = Limits{}.prompt_rows,
+          "eager"_a = false, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def_prop_ro("context", &Scheduler::context)
+      .def_prop_ro("cache_bytes", &Scheduler::cache_bytes)
+      .def(
+          "add",
+          [](Scheduler& self, const Tokens& prompt, const lm::Sampling& sampling,
+             int64_t most_new_tokens, std::vector<int32_t> end_tokens, bool speculate,
+             std::optional<int64_t> alternatives) {
+            return self.add({std::vector(prompt.data(), prompt.data() + prompt.size()), sampling,
+                             most_new_tokens, std::move(end_tokens), speculate, alternatives});
+          },
+          "prompt"_a, "sampling"_a, "most_new_tokens"_a, "end_tokens"_a, "speculate"_a,
+          "alternatives"_a.none())
+      .def("cancel", &Scheduler::cancel, "job"_a)
+      .def("step", &Scheduler::step, Unlocked());
+
+  nb::class_<NewToken>(m, "NewToken")
+      .def_ro("job", &NewToken::job)
+      .def_ro("token", &NewToken::token)
+      .def_ro("reused", &NewToken::reused)
+      .def_prop_ro("finish",
+                   [](const NewToken& self) {
+                     constexpr std::array kNames{"", "stop", "length", "failed"};
+                     return kNames.at(static_cast<size_t>(self.finish));
+                   })
+      .def_prop_ro("scores", [](const NewToken& self) {
+        std::vector<std::tuple<int32_t, float>> scores;
+        scores.reserve(self.scores.size());
+        for (const auto& each : self.scores) scores.emplace_back(each.token, each.log_probability);
+        return scores;
+      });
 }
 
 }  // namespace packmul::bindings

@@ -63,8 +63,13 @@ class Reader {
 
 #define PACKMUL_FIELD(name) std::pair(#name, &to.name)
 
+  void read(nb::handle from, lm::Adapter& to) {
+    fields(from, PACKMUL_FIELD(down), PACKMUL_FIELD(up), PACKMUL_FIELD(scale));
+  }
+
   void read(nb::handle from, lm::Linear& to) {
-    fields(from, PACKMUL_FIELD(weight), PACKMUL_FIELD(bias), PACKMUL_FIELD(transposed));
+    fields(from, PACKMUL_FIELD(weight), PACKMUL_FIELD(bias), PACKMUL_FIELD(transposed),
+           PACKMUL_FIELD(adapter));
   }
 
   void read(nb::handle from, lm::Norm& to) {
@@ -96,7 +101,8 @@ class Reader {
            PACKMUL_FIELD(norm), PACKMUL_FIELD(norm_epsilon), PACKMUL_FIELD(activation),
            PACKMUL_FIELD(gating), PACKMUL_FIELD(silu_sharpness), PACKMUL_FIELD(gate_limit),
            PACKMUL_FIELD(up_offset), PACKMUL_FIELD(active_experts),
-           PACKMUL_FIELD(normalize_routing), PACKMUL_FIELD(precision));
+           PACKMUL_FIELD(normalize_routing), PACKMUL_FIELD(precision),
+           PACKMUL_FIELD(embedding_adapter));
   }
 
 #undef PACKMUL_FIELD

@@ -14,6 +14,8 @@
 
 namespace packmul {
 namespace detail::lm {
+class Engine;
+class Scheduler;
 class Sequence;
 }  // namespace detail::lm
 
@@ -96,9 +98,11 @@ class Decoder {
                    std::span<int32_t> tokens) const;
 
  private:
-  class Steps;
+  friend class detail::lm::Scheduler;
+  template <class Body>
+  void run(std::span<const Feed> feeds, const Body& body) const;
 
-  std::shared_ptr<Steps> steps_;
+  std::shared_ptr<detail::lm::Engine> engine_;
 };
 
 }  // namespace lm

@@ -17,12 +17,20 @@ namespace packmul::lm {
 /// Matrices are never copied: they are read where they lie.
 using Weight = std::variant<ArrayView, QuantizedTensor>;
 
-/// `x @ weight.T + bias`. For experts, both have one more axis in front.
+/// LoRA: adds `scale * x @ down.T @ up.T`, in float32, to a product with `x`.
+struct Adapter {
+  ArrayView down;  ///< [rank, inputs]
+  ArrayView up;    ///< [outputs, rank]
+  float scale = 1;
+};
+
+/// `x @ weight.T + bias`. For experts, every array has one more axis in front.
 struct Linear {
   Weight weight;
   std::optional<ArrayView> bias = std::nullopt;
   /// The weight is [inputs, outputs] instead.
   bool transposed = false;
+  std::optional<Adapter> adapter = std::nullopt;
 };
 
 struct Norm {
@@ -137,6 +145,9 @@ struct Model {
 
   /// `kFast` rounds the inputs of packed products, and holds the cache in float16.
   Precision precision = Precision::kFast;
+
+  /// Its inputs are the tokens, one-hot. It is added before `embedding_scale` applies.
+  std::optional<Adapter> embedding_adapter = std::nullopt;
 };
 
 }  // namespace packmul::lm

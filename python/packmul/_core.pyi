@@ -96,7 +96,47 @@ class Decoder:
     def context(self) -> int: ...
     def make_cache(self) -> Cache: ...
     def forward(self, feeds: _Feeds, logits: _Array) -> None: ...
-    def next_tokens(self, feeds: _Feeds, samplings: Sequence[Sampling]) -> list[int]: ...
+
+@final
+class NewToken:
+    @property
+    def job(self) -> int: ...
+    @property
+    def token(self) -> int: ...
+    @property
+    def reused(self) -> int: ...
+    @property
+    def finish(self) -> str: ...  # "", "stop", "length" or "failed"
+    @property
+    def scores(self) -> list[tuple[int, float]]: ...
+
+@final
+class Scheduler:
+    def __init__(
+        self,
+        model: Decoder,
+        draft: Decoder | None,
+        running: int = ...,
+        kept: int = ...,
+        cache_bytes: int = ...,
+        prompt_rows: int = ...,
+        eager: bool = ...,
+    ) -> None: ...
+    @property
+    def context(self) -> int: ...
+    @property
+    def cache_bytes(self) -> int: ...
+    def add(
+        self,
+        prompt: _Array,
+        sampling: Sampling,
+        most_new_tokens: int,
+        end_tokens: Sequence[int],
+        speculate: bool,
+        alternatives: int | None,
+    ) -> int: ...
+    def cancel(self, job: int) -> None: ...
+    def step(self) -> list[NewToken]: ...
 
 @final
 class Gpu:

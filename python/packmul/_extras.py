@@ -12,6 +12,7 @@ _PACKAGES = {
     "torch": ["torch"],
     "transformers": ["torch", "transformers"],
     "peft": ["peft"],
+    "serve": ["fastapi", "uvicorn"],
     "plot": ["matplotlib"],
 }
 

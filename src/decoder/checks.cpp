@@ -56,6 +56,19 @@ const Shape& check_weight(const std::string& what, const Weight& weight, size_t 
   return shape;
 }
 
+void check_adapter(const std::string& what, const std::optional<Adapter>& adapter, int64_t experts,
+                   int64_t inputs, int64_t outputs) {
+  if (!adapter) return;
+  const auto stacked = [&](int64_t rows, int64_t columns) {
+    return experts > 0 ? Shape{experts, rows, columns} : Shape{rows, columns};
+  };
+  const Weight up = adapter->up;
+  const int64_t rank = check_weight(what, up, experts > 0 ? 3 : 2).back();
+  check_vector(what + "'s down", adapter->down, stacked(rank, inputs));
+  check_vector(what + "'s up", adapter->up, stacked(outputs, rank));
+  if (!std::isfinite(adapter->scale)) fail(kOp, what, " has a scale of ", adapter->scale);
+}
+
 // `experts` is 0 for a plain layer. Returns the number of outputs.
 int64_t check_linears(const std::string& what, std::span<const Linear> linears, int64_t experts,
                       int64_t inputs, std::optional<int64_t> outputs) {
@@ -72,6 +85,7 @@ int64_t check_linears(const std::string& what, std::span<const Linear> linears, 
     if (linear.bias) {
       check_vector(what + "'s bias", *linear.bias, experts > 0 ? Shape{experts, own} : Shape{own});
     }
+    check_adapter(what + "'s adapter", linear.adapter, experts, inputs, own);
   }
   if (outputs && outputs_of(linears) != *outputs) {
     fail(kOp, what, " has ", outputs_of(linears), " outputs, but must have ", *outputs);
@@ -134,6 +148,7 @@ void check_model(const Model& model) {
   const Shape& table = check_weight("the embedding", model.embedding, 2);
   const int64_t hidden = table[1];
   check_count("the vocabulary", table[0], 1, kLargestCount);
+  check_adapter("the embedding's adapter", model.embedding_adapter, 0, table[0], hidden);
   check_count("the context", model.context, 1, kLargestCount);
   if (model.positions) {
     const Shape& shape = check_weight("the table of positions", *model.positions, 2);

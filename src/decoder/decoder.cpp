@@ -1,18 +1,18 @@
 #include "packmul/decoder.h"
 
 #include <algorithm>
-#include <atomic>
 #include <utility>
 
 #include "base/check.h"
 #include "decoder/checks.h"
+#include "decoder/engine.h"
 #include "decoder/sampling.h"
-#include "decoder/step.h"
 
 namespace packmul::lm {
 
 using detail::fail;
 using detail::lm::CacheShape;
+using detail::lm::Engine;
 using detail::lm::Sequence;
 using detail::lm::Step;
 
@@ -56,96 +56,27 @@ void Cache::read(int64_t layer, const MutableArrayView& keys,
   });
 }
 
-// Lends each call the working memory of the call before. Calls at the same time make their own,
-// so there is no lock to wait on, or to be left holding after a fork.
-class Decoder::Steps {
- public:
-  struct Workspace {
-    Workspace(const detail::cpu::Kernels& kernels, const Model& model) : step(kernels, model) {}
-
-    Step step;
-    std::vector<Step::Request> requests;
-    std::vector<const Cache*> caches;
-    std::vector<int32_t> tokens;
-    detail::Buffer<float> logits;
-  };
-
-  explicit Steps(Model checked)
-      : model(std::move(checked)), shape(std::make_shared<CacheShape>(model)) {
-    keep(take());
-  }
-  Steps(const Steps&) = delete;
-  Steps& operator=(const Steps&) = delete;
-  ~Steps() { keep(nullptr); }
-
-  /// Extends the caches, and calls `body(workspace)` with a crew.
-  template <class Body>
-  void run(std::span<const Feed> feeds, const Body& body) {
-    std::unique_ptr<Workspace> workspace = take();
-    std::vector<Step::Request>& requests = workspace->requests;
-    std::vector<int32_t>& tokens = workspace->tokens;
-    requests.clear();
-    requests.reserve(feeds.size());
-    try {
-      check(feeds, workspace->caches);
-      tokens.clear();  // a copy, as a feed may be another cache's tokens, which are about to move
-      for (const Feed& feed : feeds)
-        tokens.insert(tokens.end(), feed.tokens.begin(), feed.tokens.end());
-      for (const int32_t* next = tokens.data(); const Feed& feed : feeds) {
-        feed.cache->sequence_->extend({next, feed.tokens.size()});
-        requests.push_back({feed.cache->sequence_.get(), feed.outputs});
-        next += feed.tokens.size();
-      }
-      detail::with_crew([&] { body(*workspace); });
-    } catch (...) {
-      for (size_t i = 0; i < requests.size(); ++i) {
-        Sequence& sequence = *requests[i].sequence;
-        sequence.truncate(sequence.length() - std::ssize(feeds[i].tokens));
-      }
-      keep(std::move(workspace));
-      throw;
-    }
-    keep(std::move(workspace));
-  }
-
-  int64_t vocabulary() const { return detail::lm::outputs_of(model.head); }
-
-  const Model model;
-  const std::shared_ptr<const CacheShape> shape;
-
- private:
-  void check(std::span<const Feed> feeds, std::vector<const Cache*>& caches) const {
-    caches.clear();
-    for (const Feed& feed : feeds) {
-      if (feed.cache == nullptr || &feed.cache->sequence_->shape() != shape.get()) {
-        fail("decoder", "a feed needs a cache that this decoder made");
-      }
-      const int64_t count = std::ssize(feed.tokens);
-      if (const int64_t total = feed.cache->sequence_->length() + count; total > model.context) {
-        fail("decoder", total, " tokens are more than the context of ", model.context);
-      }
-      detail::lm::check_tokens(feed.tokens, vocabulary());
-      caches.push_back(feed.cache);
-    }
-    std::sort(caches.begin(), caches.end(), std::less());
-    if (std::adjacent_find(caches.begin(), caches.end()) != caches.end()) {
-      fail("decoder", "two feeds of one step have the same cache");
-    }
-  }
-
-  std::unique_ptr<Workspace> take() {
-    const detail::cpu::Kernels& kernels = detail::cpu::active_kernels();
-    std::unique_ptr<Workspace> kept(kept_.exchange(nullptr));
-    if (kept && &kept->step.kernels() == &kernels) return kept;
-    return std::make_unique<Workspace>(kernels, model);
-  }
-
-  void keep(std::unique_ptr<Workspace> workspace) { delete kept_.exchange(workspace.release()); }
-
-  std::atomic<Workspace*> kept_{nullptr};
-};
-
 namespace {
+
+void check_feeds(const Engine& engine, std::span<const Feed> feeds,
+                 std::span<const Step::Request> requests, std::vector<const Cache*>& caches) {
+  caches.clear();
+  for (size_t i = 0; i < feeds.size(); ++i) {
+    const Sequence* sequence = requests[i].sequence;
+    if (sequence == nullptr || &sequence->shape() != engine.shape.get()) {
+      fail("decoder", "a feed needs a cache that this decoder made");
+    }
+    if (const int64_t context = engine.model.context; requests[i].end > context) {
+      fail("decoder", requests[i].end, " tokens are more than the context of ", context);
+    }
+    detail::lm::check_tokens(feeds[i].tokens, engine.vocabulary());
+    caches.push_back(feeds[i].cache);
+  }
+  std::sort(caches.begin(), caches.end(), std::less());
+  if (std::adjacent_find(caches.begin(), caches.end()) != caches.end()) {
+    fail("decoder", "two feeds of one step have the same cache");
+  }
+}
 
 int64_t count_outputs(std::span<const Feed> feeds) {
   int64_t rows = 0;
@@ -161,14 +92,42 @@ int64_t count_outputs(std::span<const Feed> feeds) {
 
 }  // namespace
 
-Decoder::Decoder(const Model& model) {
-  detail::lm::check_model(model);
-  steps_ = std::make_shared<Steps>(model);
+// Extends the caches, and calls `body(workspace)` with a crew.
+template <class Body>
+void Decoder::run(std::span<const Feed> feeds, const Body& body) const {
+  const Engine::Loan work = engine_->borrow();
+  std::vector<int32_t>& tokens = work->tokens;
+  tokens.clear();  // a copy, as a feed may be another cache's tokens, which are about to move
+  for (const Feed& feed : feeds) {
+    Sequence* sequence = feed.cache != nullptr ? feed.cache->sequence_.get() : nullptr;
+    const int64_t length = sequence != nullptr ? sequence->length() : 0;
+    work->requests.push_back({sequence, length + std::ssize(feed.tokens), feed.outputs});
+    tokens.insert(tokens.end(), feed.tokens.begin(), feed.tokens.end());
+  }
+  check_feeds(*engine_, feeds, work->requests, work->caches);
+  try {
+    for (const int32_t* next = tokens.data(); const Feed& feed : feeds) {
+      feed.cache->sequence_->extend({next, feed.tokens.size()});
+      next += feed.tokens.size();
+    }
+    detail::with_crew([&] { body(*work); });
+  } catch (...) {
+    for (size_t i = 0; i < feeds.size(); ++i) {
+      const Step::Request& request = work->requests[i];
+      request.sequence->truncate(request.end - std::ssize(feeds[i].tokens));
+    }
+    throw;
+  }
 }
 
-int64_t Decoder::vocabulary() const { return steps_->vocabulary(); }
-int64_t Decoder::context() const { return steps_->model.context; }
-Cache Decoder::make_cache() const { return Cache(std::make_unique<Sequence>(steps_->shape)); }
+Decoder::Decoder(const Model& model) {
+  detail::lm::check_model(model);
+  engine_ = std::make_shared<Engine>(model);
+}
+
+int64_t Decoder::vocabulary() const { return engine_->vocabulary(); }
+int64_t Decoder::context() const { return engine_->model.context; }
+Cache Decoder::make_cache() const { return Cache(std::make_unique<Sequence>(engine_->shape)); }
 
 void Decoder::forward(std::span<const Feed> feeds, const MutableArrayView& logits) const {
   const int64_t rows = count_outputs(feeds);
@@ -179,7 +138,7 @@ void Decoder::forward(std::span<const Feed> feeds, const MutableArrayView& logit
   if (shape.size() != 2 || shape[0] != rows || shape[1] != vocabulary()) {
     detail::check_shape("decoder", "the logits", shape, {rows, vocabulary()});
   }
-  steps_->run(feeds, [&](Steps::Workspace& work) {
+  run(feeds, [&](Engine::Workspace& work) {
     work.step.run(work.requests, static_cast<float*>(logits.data));
   });
 }
@@ -193,7 +152,7 @@ void Decoder::next_tokens(std::span<const Feed> feeds, std::span<const Sampling>
   }
   for (const Sampling& sampling : samplings) detail::lm::check_sampling(sampling);
   const int64_t width = vocabulary();
-  steps_->run(feeds, [&](Steps::Workspace& work) {
+  run(feeds, [&](Engine::Workspace& work) {
     float* logits = work.logits.reserve(rows * width);
     work.step.run(work.requests, logits);
     detail::parallel_for(rows, [&](int64_t row) {

@@ -44,6 +44,7 @@ Network::Network(const cpu::Kernels& for_kernels, const Model& checked)
       gate(gate_of(model)),
       final_norm(kernels, model, model.final_norm),
       head(kernels, {&model.head, 1}, model.precision) {
+  if (model.embedding_adapter) embedding_adapter.emplace(kernels, *model.embedding_adapter);
   const auto if_present = [&](const std::optional<Norm>& norm) {
     return norm ? std::optional(Normalizer(kernels, model, *norm)) : std::nullopt;
   };

@@ -51,6 +51,7 @@ struct Network {
   const Model& model;
   int64_t hidden;
   cpu::Gate gate;
+  std::optional<EmbeddingAdapter> embedding_adapter;
   std::vector<Rotation> rotations;
   std::vector<Block> blocks;
   Normalizer final_norm;

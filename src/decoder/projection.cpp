@@ -14,6 +14,7 @@ size_t form_of(int span) { return span == 0 ? cpu::kSpanChoices : cpu::span_inde
 Projection::Projection(const cpu::Kernels& kernels, std::span<const Linear> linears,
                        Precision precision)
     : kernels_(&kernels), inputs_(inputs_of(linears.front())) {
+  std::vector<Linear> downs;
   for (const Linear& linear : linears) {
     Part part{linear.weight, floats_of(linear.bias), outputs_, outputs_of(linear)};
     if (const auto* q = std::get_if<QuantizedTensor>(&linear.weight)) {
@@ -36,12 +37,23 @@ Projection::Projection(const cpu::Kernels& kernels, std::span<const Linear> line
       part.transposed =
           cpu::dense_operand(kernels, {floats.data, floats.dtype, inputs_, part.outputs}, false);
     }
-    if (std::find(spans_.begin(), spans_.end(), part.span) == spans_.end()) {
-      spans_.push_back(part.span);
+    if (linear.adapter) {
+      part.adapter.emplace(kernels, *linear.adapter);
+      part.first_lowered = outputs_of(downs);
+      downs.push_back({linear.adapter->down});
     }
+    take_span(part.span);
     outputs_ += part.outputs;
     parts_.push_back(std::move(part));
   }
+  if (!downs.empty()) {
+    lowering_ = std::make_shared<const Projection>(kernels, downs, Precision::kExact);
+    take_span(0);
+  }
+}
+
+void Projection::take_span(int span) {
+  if (std::find(spans_.begin(), spans_.end(), span) == spans_.end()) spans_.push_back(span);
 }
 
 void Projection::begin(int64_t rows, Operands& operands) const {
@@ -59,6 +71,26 @@ void Projection::copy_row(int64_t from, int64_t to, Operands& operands) const {
 }
 
 void Projection::run(std::span<const cpu::Segment> segments, Operands& operands, float* out) const {
+  run_parts(segments, operands, out);
+  if (lowering_) run_adapters(segments, operands, out);
+}
+
+void Projection::run_adapters(std::span<const cpu::Segment> segments, Operands& operands,
+                              float* out) const {
+  int64_t rows = 0;
+  for (const cpu::Segment& each : segments) rows = std::max(rows, each.first_row + each.rows);
+  const int64_t ranks = lowering_->outputs();
+  float* lowered = operands.lowered.reserve(rows * ranks);
+  lowering_->run_parts(segments, operands, lowered);
+  for (const Part& part : parts_) {
+    if (!part.adapter) continue;
+    part.adapter->add(lowered + part.first_lowered, ranks, segments, operands.schedules.front(),
+                      out + part.first_output, outputs_);
+  }
+}
+
+void Projection::run_parts(std::span<const cpu::Segment> segments, Operands& operands,
+                           float* out) const {
   std::vector<cpu::Schedule>& schedules = operands.schedules;
   if (schedules.size() < parts_.size()) schedules.resize(parts_.size());
   int64_t tasks = 0;

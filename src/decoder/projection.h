@@ -10,6 +10,7 @@
 
 #include "cpu/dense.h"
 #include "cpu/ordered.h"
+#include "decoder/adapter.h"
 #include "decoder/weights.h"
 
 namespace packmul::detail::lm {
@@ -23,6 +24,7 @@ class Projection {
     std::array<cpu::Activations, cpu::kSpanChoices + 1> forms;
     std::vector<cpu::Schedule> schedules;
     cpu::OrderedProduct::Operands ordered;
+    Buffer<float> lowered;
   };
 
   Projection(const cpu::Kernels& kernels, std::span<const Linear> linears, Precision precision);
@@ -52,8 +54,13 @@ class Projection {
     std::shared_ptr<const cpu::OrderedProduct> ordered = nullptr;
     std::optional<cpu::PackedProduct> packed = std::nullopt;
     std::optional<cpu::DenseOperand> transposed = std::nullopt;
+    std::optional<Raising> adapter = std::nullopt;
+    int64_t first_lowered = 0;
   };
 
+  void take_span(int span);
+  void run_parts(std::span<const cpu::Segment> segments, Operands& operands, float* out) const;
+  void run_adapters(std::span<const cpu::Segment> segments, Operands& operands, float* out) const;
   cpu::Output output_of(const Part& part, int64_t matrix, float* out) const;
   void run_task(const Part& part, const cpu::Task& task, const Operands& operands,
                 float* out) const;
@@ -62,7 +69,8 @@ class Projection {
   int64_t inputs_;
   int64_t outputs_ = 0;
   std::vector<Part> parts_;
-  std::vector<int> spans_;  // without repeats
+  std::vector<int> spans_;                      // without repeats
+  std::shared_ptr<const Projection> lowering_;  // the first halves of the adapters, if any
 };
 
 }  // namespace packmul::detail::lm

@@ -110,4 +110,29 @@ int32_t choose_token(const cpu::LayerKernels& kernels, std::span<float> logits,
   return static_cast<int32_t>(likeliest);
 }
 
+int32_t choose_and_score(const cpu::LayerKernels& kernels, std::span<float> logits,
+                         std::span<const int32_t> history, const Sampling& sampling,
+                         int64_t alternatives, std::vector<Scored>& scores) {
+  const int64_t count = std::ssize(logits);
+  thread_local Buffer<float> buffer;
+  float* spare = buffer.reserve(count);
+  std::copy(logits.begin(), logits.end(), spare);
+  const int32_t token = choose_token(kernels, {spare, logits.size()}, history, sampling);
+  if (token == kNoToken) return token;
+
+  const float most = kernels.greatest(logits.data(), count);
+  const float log_total = std::log(kernels.exponentiate(logits.data(), most, 1, count, spare));
+  const auto scored = [&](int64_t id) {
+    return Scored{static_cast<int32_t>(id), logits[id] - most - log_total};
+  };
+  scores = {scored(token)};
+  for (int64_t i = 0; i < alternatives; ++i) {
+    const int64_t id = find_greatest(kernels, logits);
+    if (id == kNoToken) break;
+    scores.push_back(scored(id));
+    logits[id] = kLeast;
+  }
+  return token;
+}
+
 }  // namespace packmul::detail::lm

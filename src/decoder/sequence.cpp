@@ -26,6 +26,16 @@ CacheShape::CacheShape(const Model& model)
   }
 }
 
+int64_t Sequence::in_common(std::span<const int32_t> tokens) const {
+  return std::mismatch(tokens.begin(), tokens.end(), tokens_.begin(), tokens_.end()).first -
+         tokens.begin();
+}
+
+int64_t Sequence::of_use_to(std::span<const int32_t> prompt) const {
+  if (is_long_ != (std::ssize(prompt) > shape_->longest_short)) return 0;
+  return in_common(prompt.first(prompt.size() - 1));
+}
+
 void Sequence::extend(std::span<const int32_t> tokens) {
   const int64_t total = length() + std::ssize(tokens);
   if (is_long_ != (total > shape_->longest_short)) {

@@ -41,6 +41,12 @@ class Sequence {
   int64_t cached() const { return cached_; }
   bool is_long() const { return is_long_; }
   int64_t nbytes() const { return std::ssize(pages_) * shape_->page_bytes(); }
+  std::span<const std::shared_ptr<std::byte>> pages() const { return pages_; }
+  /// How many tokens both begin with.
+  int64_t in_common(std::span<const int32_t> tokens) const;
+  /// How many of its positions, once cached, would spare reading those of `prompt`. The last must
+  /// be read for its logits.
+  int64_t of_use_to(std::span<const int32_t> prompt) const;
 
   /// Takes more tokens, and makes room of its own for all that are not cached.
   void extend(std::span<const int32_t> tokens);

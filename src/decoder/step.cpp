@@ -5,10 +5,6 @@
 namespace packmul::detail::lm {
 namespace {
 
-// Rows in one pass through the network. It bounds the working memory, and leaves an expert enough
-// of them to be worth reading.
-constexpr int64_t kPassRows = 3 * cpu::kTaskRows;
-
 template <class Body>
 void for_each_row(int64_t rows, const Body& body) {
   constexpr int64_t kTasksPerThread = 4;
@@ -22,7 +18,7 @@ void for_each_row(int64_t rows, const Body& body) {
 
 void Step::run(std::span<const Request> requests, float* logits) {
   const auto uncached = [](const Request& request) {
-    return request.sequence->length() - request.sequence->cached();
+    return request.end - request.sequence->cached();
   };
   int64_t left = 0;
   for (const Request& request : requests) left += uncached(request);
@@ -36,7 +32,7 @@ void Step::run(std::span<const Request> requests, float* logits) {
       Sequence* sequence = next->sequence;
       const int64_t first = sequence->cached();
       const int64_t count = std::min(uncached(*next), rows - row);
-      const int64_t unwanted = std::max<int64_t>(sequence->length() - next->outputs - first, 0);
+      const int64_t unwanted = std::max<int64_t>(next->end - next->outputs - first, 0);
       stretches_.push_back({sequence, first, row, count});
       if (unwanted < count) {
         wanted_.push_back({sequence, first + unwanted, row + unwanted, count - unwanted});
@@ -106,6 +102,9 @@ void Step::embed(int64_t row) {
     std::fill_n(hidden_[row], network_.hidden, 0.0F);
   }
   read_row(model.embedding, sequence->tokens()[position], normalized_[row]);
+  if (const auto& adapter = network_.embedding_adapter) {
+    adapter->add_for_token(sequence->tokens()[position], normalized_[row]);
+  }
   kernels().layers.add(normalized_[row], model.embedding_scale, network_.hidden, hidden_[row]);
   for (int64_t i = 0; i < std::ssize(network_.rotations); ++i) {
     network_.rotations[i].angles(position, sequence->is_long(), angles_[row] + i * model.head_size);

@@ -10,13 +10,18 @@
 
 namespace packmul::detail::lm {
 
+/// Rows in one pass through the network. It bounds the working memory, and leaves an expert enough
+/// of them to be worth reading.
+inline constexpr int64_t kPassRows = 3 * cpu::kTaskRows;
+
 /// A network with working memory, which grows to fit and is then reused. It runs one step at a
 /// time, as loops that alternate between a product and the work on each of its rows.
 class Step {
  public:
-  /// A sequence with tokens that are not yet cached, and how many of the last ones want logits.
+  /// Reads a sequence's uncached tokens up to `end`. The last `outputs` of them want logits.
   struct Request {
     Sequence* sequence;
+    int64_t end;
     int64_t outputs;
   };
 

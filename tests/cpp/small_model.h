@@ -14,7 +14,8 @@ namespace packmul::test {
 using Doubles = std::vector<double>;
 
 /// Nothing in it is a whole number of vectors. Its first layer is dense, with a window and RoPE,
-/// and its second has experts and sinks. Weights are packed, plain and transposed.
+/// and its second has experts and sinks. Weights are packed, plain and transposed, and some have
+/// adapters.
 class SmallModel {
  public:
   static constexpr int64_t kVocabulary = 37;
@@ -50,6 +51,10 @@ class SmallModel {
       layer.mlp_norm = norm(kHidden);
       layer.up = {{quantize(stacked(kInner, kHidden), "nf4")}, {stacked(kInner, kHidden)}};
       layer.down = {quantize(stacked(kHidden, kInner), "int5")};
+      layer.qkv[2].adapter =
+          lm::Adapter{floats({5, kHidden}), floats({kv_heads * head_size, 5}), 2};
+      layer.up[0].adapter = lm::Adapter{stacked(3, kHidden), stacked(kInner, 3), 1.5};
+      layer.up[1].adapter = lm::Adapter{stacked(17, kHidden), stacked(kInner, 17), -1};
       if (sparse) {
         layer.router = lm::Linear{floats({kExperts, kHidden}, DType::kFloat16)};
         layer.sinks = floats({heads});
@@ -110,8 +115,19 @@ class SmallModel {
       const std::vector<float> bias = linear.bias ? to_floats(*linear.bias) : std::vector<float>();
       const int64_t outputs = std::ssize(w) / inputs / (expert < 0 ? 1 : kExperts);
       const int64_t first = std::max<int64_t>(expert, 0) * outputs;
+      Doubles lowered;
+      std::vector<float> up;
+      if (const auto& adapter = linear.adapter) {
+        const std::vector<float> down = to_floats(adapter->down);
+        up = to_floats(adapter->up);
+        for (int64_t i = 0, rank = adapter->up.shape.back(); i < rank; ++i) {
+          const float* row = &down[(std::max<int64_t>(expert, 0) * rank + i) * inputs];
+          lowered.push_back(adapter->scale * std::inner_product(x.begin(), x.end(), row, 0.0));
+        }
+      }
       for (int64_t o = first; o < first + outputs; ++o) {
         double sum = bias.empty() ? 0 : bias[o];
+        for (size_t i = 0; i < lowered.size(); ++i) sum += lowered[i] * up[o * lowered.size() + i];
         for (int64_t i = 0; i < inputs; ++i) {
           sum += x[i] * w[linear.transposed ? i * outputs + o : o * inputs + i];
         }

@@ -105,3 +105,24 @@ def add_byte_tokenizer(folder, template=None):
 def random_ids(count, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(3, VOCABULARY, (count,), generator=generator).tolist()
+
+
+def save_scripted(folder, template, scripts, special=()):
+    """A model that follows the byte that keys a script with that script's pieces, and then ends.
+
+    Its layers do nothing, so each token picks the next. No piece may occur twice.
+    """
+    tokenizer = add_byte_tokenizer(folder, template)
+    for piece in (piece for script in scripts.values() for piece in script):
+        tokenizer.add_tokens([piece], special_tokens=piece in special)
+    tokenizer.save_pretrained(folder)
+    save("llama", folder, hidden_size=320, num_hidden_layers=1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.fill_("norm" in name)
+    model.model.embed_tokens.weight.copy_(torch.eye(VOCABULARY, 320))
+    for start, script in scripts.items():
+        ids = tokenizer.convert_tokens_to_ids([start, *script, "</s>"])
+        model.lm_head.weight[ids[1:], ids[:-1]] = 4
+    model.save_pretrained(folder)
+    return folder

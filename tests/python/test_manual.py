@@ -87,14 +87,16 @@ def test_examples_run(page, tmp_path, monkeypatch, cli, one_process_group):
         for program, *arguments in filter(
             None, (shlex.split(line, comments=True) for line in code.splitlines())
         ):
-            if program == "packmul":
+            if arguments[0] in ("chat", "serve"):  # which run until they are stopped
+                _parser().parse_args(arguments)
+            elif program == "packmul":
                 cli(*arguments)
             elif program == "make":
                 assert re.search(
                     rf"^{arguments[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE
                 )
             else:
-                assert program in ("pip", "cmake")
+                assert program in ("pip", "cmake", "curl")
 
 
 @pages_with("cpp")
@@ -109,7 +111,7 @@ void use(float* w, float* x, float* y, int64_t m, int64_t n, int64_t k, void* my
 
 def test_the_reference_has_every_flag_and_public_name():
     (commands,) = (a for a in _parser()._actions if isinstance(a, argparse._SubParsersAction))
-    page = PAGES["commands.md"].read_text()
+    page = PAGES["commands.md"].read_text() + PAGES["serving.md"].read_text()
     for name, command in commands.choices.items():
         assert f"packmul {name}" in page
         for flag in set(command._option_string_actions) - {"-h", "--help"}:

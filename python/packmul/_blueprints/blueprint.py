@@ -12,6 +12,8 @@ from packmul._tensor import QuantizedTensor
 
 # Gives a weight by the name that Transformers has for it.
 Fetch: TypeAlias = Callable[[str], QuantizedTensor | Array]
+# Gives a module's adapter, if it has one, from its name and its `[..., outputs, inputs]`.
+Adapt: TypeAlias = Callable[[str, tuple[int, ...]], dict[str, Any] | None]
 
 HEAD = "lm_head.weight"
 
@@ -65,14 +67,20 @@ class Blueprint:
             self._layer_settings(index, window) for index, window in enumerate(self._windows())
         ]
 
-    def describe(self, fetch: Fetch, precision: str, context: int) -> dict[str, Any]:
+    def describe(
+        self, fetch: Fetch, precision: str, context: int, adapt: Adapt | None = None
+    ) -> dict[str, Any]:
         own = self.architecture
         parts = {name: path for name, path in own.model.items() if name != "layers"}
         layers = [
-            settings | self._parts(self._layer_parts(i), f"{own.model['layers']}.{i}.", fetch)
+            settings
+            | self._parts(self._layer_parts(i), f"{own.model['layers']}.{i}.", fetch, adapt)
             for i, settings in enumerate(self.layers)
         ]
-        whole = self._parts(parts | {"head": "lm_head"}, "", fetch)
+        whole = self._parts(parts | {"head": "lm_head"}, "", fetch, adapt)
+        if adapt:
+            table = tuple(fetch(self.embedding).shape)
+            whole["embedding_adapter"] = adapt(own.model["embedding"], table[::-1])
         return self.model | whole | {"layers": layers, "precision": precision, "context": context}
 
     def _model_settings(self) -> dict[str, Any]:
@@ -154,14 +162,16 @@ class Blueprint:
     def _has(self, key: str) -> bool:
         return key in self.architecture.defaults
 
-    def _parts(self, parts: Mapping[str, str], prefix: str, fetch: Fetch) -> dict[str, Any]:
+    def _parts(
+        self, parts: Mapping[str, str], prefix: str, fetch: Fetch, adapt: Adapt | None
+    ) -> dict[str, Any]:
         described = {}
         for part, paths in parts.items():
-            each = [self._part(part, prefix + path, fetch) for path in paths.split()]
+            each = [self._part(part, prefix + path, fetch, adapt) for path in paths.split()]
             described[part] = each if part in ("qkv", "up") else each[0]
         return described
 
-    def _part(self, part: str, path: str, fetch: Fetch) -> Any:
+    def _part(self, part: str, path: str, fetch: Fetch, adapt: Adapt | None) -> Any:
         if part == "sinks":
             return to_core(fetch(path), path)
         stacked = ".experts." in path
@@ -170,11 +180,15 @@ class Blueprint:
         packed = isinstance(weight, QuantizedTensor)
         if packed and part.endswith("norm"):
             raise UnsupportedError(f"the decoder does not implement packed norms, such as {name}")
-        described = {"weight": weight._handle() if packed else to_core(weight, name)}
+        described: dict[str, Any] = {
+            "weight": weight._handle() if packed else to_core(weight, name)
+        }
         if part in ("embedding", "positions"):
             return described["weight"]
         biased = self.architecture.biases.get(part, False)
         if self.config.flag(biased) if isinstance(biased, str) else biased:
             described["bias"] = to_core(fetch(bias), bias)
         turned = part in self.architecture.transposed and not packed
+        if adapt and len(shape := tuple(weight.shape)) > 1:
+            described["adapter"] = adapt(path, (*shape[:-2], *shape[:-3:-1]) if turned else shape)
         return {**described, "transposed": True} if turned else described

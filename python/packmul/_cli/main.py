@@ -1,6 +1,7 @@
 """The arguments of every command, and what happens when one fails."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
@@ -40,6 +41,23 @@ def _tokens(text: str) -> int:
     if _positive(text) < 2:
         raise argparse.ArgumentTypeError(f"must be at least 2, not {text}")
     return int(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to 65535, not '{text}'")
+    return int(text)
+
+
+def _places(text: str) -> int:
+    return _count(str(_positive(text)))
+
+
+def _gigabytes(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1e9:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a positive number of gigabytes, not '{text}'")
 
 
 def _encoding(name: str) -> str:
@@ -83,6 +101,14 @@ def _override(text: str) -> tuple[str, str]:
 
 def _generate(arguments: argparse.Namespace) -> None:
     importlib.import_module("packmul._cli.generate").run(arguments)
+
+
+def _chat(arguments: argparse.Namespace) -> None:
+    importlib.import_module("packmul._cli.chat").run(arguments)
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    _extras.load("packmul._cli.serve", needs="serve", purpose="serve").run(arguments)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
@@ -177,21 +203,58 @@ def _parser() -> argparse.ArgumentParser:
         help="round again, to --format, the weights that the layout can't hold as they are",
     )
 
-    sub = reading("generate", _generate, "Generate text.")
+    def running(name: str, run: object, summary: str) -> Parser:
+        sub = reading(name, run, summary)
+        sub.add_argument(
+            "--format", help="for a float model, quantized as it loads; default: affine4"
+        )
+        sub.add_argument("--precision", choices=["fast", "exact"])
+        sub.add_argument("--adapter", metavar="FOLDER", help="a PEFT LoRA to apply")
+        sub.add_argument(
+            "--draft", metavar="MODEL", help="a smaller model, to guess the next tokens"
+        )
+        if name != "generate":
+            sub.add_argument("--context", type=_tokens, metavar="N", help="default: the model's")
+        return sub
+
+    def add_answering(sub: Parser) -> None:
+        sub.add_argument("--system", metavar="TEXT", help="a system message, for a chat model")
+        sub.add_argument("--max-new-tokens", type=_positive, metavar="N")
+        sub.add_argument("--temperature", type=float, help="0 takes the likeliest token")
+        sub.add_argument(
+            "--top-k", type=int, metavar="K", help="sample from the K likeliest tokens"
+        )
+        sub.add_argument(
+            "--top-p", type=float, metavar="P", help="sample from the likeliest share P"
+        )
+        sub.add_argument(
+            "--stop", action="append", metavar="TEXT", help="end before this; repeatable"
+        )
+        sub.add_argument("--seed", type=int, help="for sampling")
+        sub.add_argument("--quiet", action="store_true", help="print the text alone")
+
+    sub = running("generate", _generate, "Generate text.")
     sub.add_argument("--prompt", required=True, metavar="TEXT", help="or - to read it from stdin")
     add_encoding(sub, "stdin")
-    sub.add_argument("--system", metavar="TEXT", help="a system message, for a chat model")
-    sub.add_argument("--format", help="for a float model, quantized as it loads; default: affine4")
-    sub.add_argument("--precision", choices=["fast", "exact"])
-    sub.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N or mps; default: cpu")
-    sub.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
-    sub.add_argument("--temperature", type=float, default=0, help="default: 0, the likeliest token")
-    sub.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    sub.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest share P")
-    sub.add_argument("--stop", action="append", metavar="TEXT", help="end before this; repeatable")
-    sub.add_argument("--seed", type=int, help="for sampling")
     sub.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    sub.add_argument("--quiet", action="store_true", help="print the text alone")
+    sub.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N or mps; default: cpu")
+    add_answering(sub)
+    sub.set_defaults(max_new_tokens=128, temperature=0)
+
+    add_answering(running("chat", _chat, "Chat with a model."))
+
+    sub = running("serve", _serve, "Serve a model over OpenAI's API.")
+    sub.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    sub.add_argument("--port", type=_count, default=8000, help="0 picks a free one; default: 8000")
+    sub.add_argument("--api-key", metavar="KEY", help="default: $PACKMUL_API_KEY, or none")
+    for flag, kind, default, metavar, help in (
+        ("--parallel", _places, 32, "N", "completions that run at once"),
+        ("--queue", _count, 128, "N", "completions that may wait"),
+        ("--cache-memory", _gigabytes, 4, "GB", "for all keys and values"),
+    ):
+        sub.add_argument(
+            flag, type=kind, default=default, metavar=metavar, help=f"{help}; default: {default}"
+        )
 
     summary = "Measure how close quantized models are to the float one."
     sub = reading("eval", _evaluate, summary, several=True)

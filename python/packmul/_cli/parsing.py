@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from packmul._cli.text import printable
 
 # A flag may be cut short. Where that could mean one of these or another, it means the other.
-_YIELDING = ("--revision", "--encoding")
+_YIELDING = ("--revision", "--encoding", "--draft")
 
 
 class Claim(enum.Enum):

@@ -31,6 +31,10 @@ def download_model(name: str, revision: str | None, with_modules: bool) -> Path:
     return path
 
 
+def download_files(name: str, files: list[str]) -> Path:
+    return _download(name, None, files)
+
+
 def download_gguf(name: str, tag: str, revision: str | None) -> Path:
     """The file whose name ends with `tag`, such as Q4_K_M, or is it. Of a split one, the first."""
     if tag.lower().endswith(".gguf"):

@@ -1,7 +1,6 @@
-"""Advancing several generations together, a token at a time."""
+"""The text of completions, as the scheduler makes their tokens."""
 
-import itertools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +9,6 @@ from numpy.typing import NDArray
 from packmul import _core
 from packmul._lm.options import Options
 from packmul._lm.streaming import TextStream
-
-# Each has a cache, so the others wait for one of these to finish.
-MOST_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -32,56 +28,110 @@ class Completion:
     finish_reason: str
 
 
+@dataclass(frozen=True)
+class Progress:
+    """One more token of a generation. A `finish_reason` of "failed" comes with no real one."""
+
+    generation: "Generation"
+    token: Token
+    finish_reason: str
+    scores: list[tuple[int, float]]  # if asked for: this token's, and then the likeliest ones'
+
+
+NOT_FINITE = (
+    "the model's logits are not finite: a weight is not, or under precision fast its keys or "
+    "values overflow float16"
+)
+
+
 class Generation:
     def __init__(
         self,
         prompt: NDArray[np.int32],
         options: Options,
-        context: int,
-        end_tokens: Container[int],
+        end_tokens: Collection[int],
         decode: Callable[[list[int]], str],
+        alternatives: int | None = None,
     ) -> None:
-        self.unread = prompt
-        self.sampling = options.sampling()
-        self._room = min(options.max_new_tokens, context - len(prompt))
-        self._end_tokens = end_tokens
+        self.prompt, self.options, self.end_tokens = prompt, options, end_tokens
+        self.alternatives = alternatives
+        self.reused = 0  # how much of the prompt was found in a cache
+        self.tokens: list[Token] = []
+        self.finish_reason = "" if options.max_new_tokens else "length"
         self._text = TextStream(decode, options.stop)
-        self._tokens: list[Token] = []
-        self.finish_reason = "" if self._room else "length"
 
-    def accept(self, id: int) -> Token:
-        if id < 0:
-            raise ValueError(
-                "the model's logits are not finite: a weight is not, or under precision fast its "
-                "keys or values overflow float16"
-            )
-        text = self._text.push(id)
-        ended = id in self._end_tokens
-        if ended or self._text.stopped or len(self._tokens) + 1 == self._room:
+    def accept(self, made: _core.NewToken) -> Progress:
+        self.reused, self.finish_reason = made.reused, made.finish
+        if self.finish_reason == "failed":
+            return Progress(self, Token(made.token, ""), "failed", [])
+        text = self._text.push(made.token)
+        if self.finish_reason:
             text += self._text.finish()
-            self.finish_reason = "stop" if ended or self._text.stopped else "length"
-        self.unread = np.array([id], np.int32)
-        self._tokens.append(Token(id, text))
-        return self._tokens[-1]
+        if self._text.stopped:
+            self.finish_reason = "stop"
+        self.tokens.append(Token(made.token, text))
+        return Progress(self, self.tokens[-1], self.finish_reason, made.scores)
 
     def completion(self) -> Completion:
-        text = "".join(token.text for token in self._tokens)
-        return Completion([token.id for token in self._tokens], text, self.finish_reason)
+        text = "".join(token.text for token in self.tokens)
+        return Completion([token.id for token in self.tokens], text, self.finish_reason)
 
 
-def advance(decoder: _core.Decoder, generations: Sequence[Generation]) -> Iterator[Token]:
-    """Runs them all to their ends, yielding each token as it is made."""
-    waiting = (each for each in generations if not each.finish_reason)
-    caches: dict[Generation, _core.Cache] = {}
-    while True:
-        for each in itertools.islice(waiting, MOST_AT_ONCE - len(caches)):
-            caches[each] = decoder.make_cache()
-        if not caches:
+class Batch:
+    """Generations that advance together. It is for one thread at a time."""
+
+    def __init__(self, scheduler: _core.Scheduler) -> None:
+        self.context = scheduler.context
+        self._scheduler = scheduler
+        self._jobs: dict[Generation, int] = {}
+        self._generations: dict[int, Generation] = {}
+
+    @property
+    def unfinished(self) -> Collection[Generation]:
+        return self._jobs.keys()
+
+    def add(self, generation: Generation) -> None:
+        if generation.finish_reason:
             return
-        ids = decoder.next_tokens(
-            [(cache, each.unread, 1) for each, cache in caches.items()],
-            [each.sampling for each in caches],
+        options, prompt = generation.options, generation.prompt
+        job = self._scheduler.add(
+            prompt,
+            options.sampling(),
+            min(options.max_new_tokens, self.context - len(prompt)),
+            list(generation.end_tokens),
+            bool(options.speculate),
+            generation.alternatives,
         )
-        tokens = [each.accept(id) for each, id in zip(caches, ids, strict=True)]
-        caches = {each: cache for each, cache in caches.items() if not each.finish_reason}
-        yield from tokens
+        self._jobs[generation], self._generations[job] = job, generation
+
+    def cancel(self, generation: Generation) -> None:
+        """Does nothing if it is over."""
+        if (job := self._jobs.pop(generation, None)) is not None:
+            self._scheduler.cancel(job)
+            del self._generations[job]
+
+    def step(self) -> list[Progress]:
+        progress = []
+        for made in self._scheduler.step():
+            # A step may have made more tokens after one that completed a stop string.
+            if generation := self._generations.get(made.job):
+                progress.append(generation.accept(made))
+                if made.finish:
+                    del self._jobs[generation], self._generations[made.job]
+                elif generation.finish_reason:
+                    self.cancel(generation)
+        return progress
+
+    def run(self, generations: Sequence[Generation]) -> Generator[Token, None, None]:
+        """Runs them to their ends, yielding each token as it is made."""
+        try:
+            for generation in generations:
+                self.add(generation)
+            while self._jobs:
+                for each in self.step():
+                    if each.finish_reason == "failed":
+                        raise ValueError(NOT_FINITE)
+                    yield each.token
+        finally:
+            for generation in generations:
+                self.cancel(generation)

@@ -1,6 +1,7 @@
 """Reading a checkpoint into a decoder, quantizing it on the way if it is in float."""
 
 import functools
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from packmul._files.checkpoint import Checkpoint
 from packmul._files.planning import Planner
 from packmul._files.progress import progress
 from packmul._files.weight import Weight
+from packmul._lm.adapter import Adapter
 from packmul._recipe import Recipe
 
 # From the names in files to those in Transformers' models, in order.
@@ -32,15 +34,16 @@ def load_decoder(
     recipe: Recipe | None,
     precision: str,
     context: int,
+    adapter_source: str | os.PathLike[str] | None,
 ) -> _core.Decoder:
     """`recipe` is for a float checkpoint."""
     planner = Planner(checkpoint)
-    weights = _by_model_name(planner.weights, blueprint)
-    if blueprint.config.flag("tie_word_embeddings"):
-        for name, other in ((HEAD, blueprint.embedding), (blueprint.embedding, HEAD)):
-            if other in weights:
-                weights.setdefault(name, weights[other])
+    rename = functools.partial(_model_name, blueprint)
+    weights = {rename(weight.name): weight for weight in planner.weights}
+    _tie(weights, blueprint)
     _check_names(path, weights, blueprint)
+    adapter = None if adapter_source is None else Adapter(adapter_source, rename)
+    replaced = _replaced_by(adapter, blueprint) if adapter else {}
 
     @functools.cache  # so that a tied weight is held once
     def load(weight: Weight) -> Any:
@@ -53,27 +56,43 @@ def load_decoder(
         # A copy, since a view of the file would change or vanish with it.
         return np.array(weight.load(), order="C") if isinstance(layer, str) else layer.quantized()
 
+    def fetch(name: str) -> Any:
+        return replaced[name] if name in replaced else load(weights[name])
+
     if recipe:
         with progress(checkpoint.nbytes, "B", "Quantizing") as bar:
             for name in _needed(blueprint):
-                load(weights[name])
+                fetch(name)
                 bar.update(checkpoint.stored_bytes(weights[name]))
-    description = blueprint.describe(lambda name: load(weights[name]), precision, context)
+    description = blueprint.describe(fetch, precision, context, adapter and adapter.low_rank)
+    if adapter:
+        adapter.check_all_taken()
     try:
         return _core.Decoder(description)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{path}{f' with {adapter.path}' if adapter else ''}: {error}") from None
 
 
-def _by_model_name(weights: list[Weight], blueprint: Blueprint) -> dict[str, Weight]:
+def _model_name(blueprint: Blueprint, name: str) -> str:
     base = blueprint.embedding.partition(".")[0] + "."
-    named = {}
-    for weight in weights:
-        name = weight.name
-        for pattern, replacement in _RENAMINGS:
-            name = re.sub(pattern, replacement, name)
-        named[name if name.startswith((base, "lm_head.")) else base + name] = weight
-    return named
+    for pattern, replacement in _RENAMINGS:
+        name = re.sub(pattern, replacement, name)
+    return name if name.startswith((base, "lm_head.")) else base + name
+
+
+def _tie(weights: dict[str, Any], blueprint: Blueprint) -> None:
+    if blueprint.config.flag("tie_word_embeddings"):
+        for name, other in ((HEAD, blueprint.embedding), (blueprint.embedding, HEAD)):
+            if other in weights:
+                weights.setdefault(name, weights[other])
+
+
+def _replaced_by(adapter: Adapter, blueprint: Blueprint) -> dict[str, Any]:
+    """PEFT writes a base layer's weight in place, so one that is tied to it changes too."""
+    names = _needed(blueprint)
+    replaced = {name: w for name in names if (w := adapter.base_copy(name)) is not None}
+    _tie(replaced, blueprint)
+    return replaced | {name: w for name in names if (w := adapter.replacement(name)) is not None}
 
 
 def _needed(blueprint: Blueprint) -> list[str]:

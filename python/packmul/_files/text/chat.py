@@ -49,11 +49,16 @@ class ChatTemplate:
         except (jinja2.TemplateError, RecursionError) as error:
             raise ValueError(f"{self._name} is not valid: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]], most_characters: int) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        most_characters: int,
+        variables: Mapping[str, Any] = {},
+    ) -> str:
         """It stops early once it is past `most_characters`."""
         pieces, length = [], 0
         try:
-            for piece in self._template.generate(messages=messages):
+            for piece in self._template.generate(variables, messages=messages):
                 pieces.append(piece)
                 if (length := length + len(piece)) > most_characters:
                     break

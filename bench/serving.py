@@ -1,0 +1,207 @@
+"""Speculation on real text, and the server against llama-server."""
+
+import concurrent.futures
+import contextlib
+import http.client
+import json
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import packmul
+import shapes
+from decoding import SMOLLM
+from harness import THREADS
+from packmul._files.sources import resolve
+from report import ratio, table
+
+_STORY = (
+    "The lighthouse at Karsund was built in 1874, after a winter in which three ships were lost on "
+    "the reef. Its first keeper, a retired pilot, lived there for thirty years with his wife and "
+    "their five children. Supplies came by boat once a month, when the weather allowed. The lamp "
+    "burned whale oil until 1902, and paraffin until the island was given electricity. Today the "
+    "light is automatic, and the keeper's house is rented to walkers in the summer."
+)
+_CODE = """def summarize(orders):
+    totals = {}
+    for order in orders:
+        if order.status == "cancelled":
+            continue
+        customer = order.customer.name.strip().lower()
+        totals[customer] = totals.get(customer, 0) + order.price * order.quantity
+    ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+    return [{"customer": name, "total": round(total, 2)} for name, total in ranked]
+"""
+# Each with its target.
+_TASKS = {
+    "Quoting a paragraph": (f"Repeat this text exactly:\n\n{_STORY}", 1.8),
+    "Mending its spelling": (f"Correct the spelling:\n\n{_STORY.replace('ee', 'e')}", 1.8),
+    "Editing code": (f"Rename `totals` to `sums` in this code:\n\n```python\n{_CODE}```", 1.8),
+    "Explaining": ("Why is the sky blue?", 0.97),
+    "A story": ("Write a short story about a fox who learns to sail.", 0.97),
+    "Advice": ("How should I prepare for a job interview?", 0.97),
+}
+
+
+def _in_turns(runs: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    results = defaultdict(list)
+    for _ in range(rounds):
+        for name, run in runs.items():
+            results[name].append(run())
+    return results
+
+
+def _gain(ours: list[float], theirs: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+def _decoding_rate(model: packmul.LanguageModel, prompt: Any, **options: Any) -> float:
+    times = [time.perf_counter() for _ in model.stream(prompt, **options)]
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
+def speculation() -> str:
+    model, lines = packmul.LanguageModel(SMOLLM), []
+    for task, (text, target) in _TASKS.items():
+        cells, chat = [task], [{"role": "user", "content": text}]
+        for sampling in ({}, {"temperature": 0.7, "seed": 1}):
+            plain, guessing = (
+                dict[str, Any](sampling, max_new_tokens=128, speculate=on) for on in (False, True)
+            )
+            if model.generate(chat, **plain) != model.generate(chat, **guessing):
+                raise RuntimeError(f"speculation changed the answer to: {text}")
+            rates: dict[bool, list[float]] = {False: [], True: []}
+            for options in [plain, guessing] * 9:
+                rates[options["speculate"]].append(_decoding_rate(model, chat, **options))
+            gain = _gain(rates[True], rates[False])
+            cells += [f"{statistics.median(rates[True]):.0f}", ratio(gain, target)]
+        lines.append(cells)
+    return table(["Tokens a second", "Greedy", "Gain", "At temperature 0.7", "Gain"], lines)
+
+
+@contextlib.contextmanager
+def _server(*command: Any) -> Iterator[tuple[int, int]]:
+    """Its port and its process."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [*map(str, command), "--port", str(port), "--threads", str(THREADS)]
+    with subprocess.Popen(
+        arguments, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+    ) as process:
+        try:
+            while not _is_ready(port):
+                if process.poll() is not None:
+                    raise RuntimeError(f"{arguments} failed")
+                time.sleep(0.2)
+            yield port, process.pid
+        finally:
+            process.terminate()
+
+
+def _is_ready(port: int) -> bool:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except ConnectionError:
+            return False
+
+
+def _complete(port: int, prompt: list[int], tokens: int) -> None:
+    fields = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}
+    fields |= {"temperature": 1, "top_k": 40, "top_p": 1, "min_p": 0, "seed": 1}
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(fields))
+        reply = connection.getresponse()
+        if b'"length"' not in (events := reply.read()):
+            raise RuntimeError(events[-500:])
+
+
+def _prompt(length: int = 16) -> list[int]:
+    return list(map(int, np.random.default_rng().integers(300, 30000, length)))
+
+
+def _rate(port: int, clients: int, tokens: int) -> float:
+    with concurrent.futures.ThreadPoolExecutor(clients) as pool:
+        start = time.perf_counter()
+        list(pool.map(lambda _: _complete(port, _prompt(), tokens), range(clients)))
+        return clients * tokens / (time.perf_counter() - start)
+
+
+def _race(file: Path, tokens: int) -> dict[str, list[float]]:
+    model = packmul.LanguageModel(file)
+
+    def alone() -> float:
+        start = time.perf_counter()
+        options = {"temperature": 1, "top_k": 40, "seed": 1, "ignore_eos": True}
+        model.generate(_prompt(), max_new_tokens=tokens, **options)
+        return tokens / (time.perf_counter() - start)
+
+    with contextlib.ExitStack() as stack:
+        ours, _ = stack.enter_context(_server(sys.executable, "-m", "packmul", "serve", file))
+        runs = {"library": alone, "1": lambda: _rate(ours, 1, tokens)}
+        runs["8"] = lambda: _rate(ours, 8, tokens)
+        if program := shutil.which("llama-server"):
+            theirs, _ = stack.enter_context(_server(program, "-m", file, "-np", 8, "-c", 4096))
+            runs["their 1"] = lambda: _rate(theirs, 1, tokens)
+            runs["their 8"] = lambda: _rate(theirs, 8, tokens)
+        return _in_turns(runs, 7)
+
+
+def _quantize(source: Any, file: Path) -> None:
+    flags = ["--layout", "gguf", "--format", "q4_0", "--method", "fit"]
+    command = [sys.executable, "-m", "packmul", "quantize", source, file, *flags]
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def _lend_tokenizer(folder: Path) -> None:
+    """SmolLM2's, with enough more words that every id is one."""
+    tokenizer = json.loads((resolve(SMOLLM) / "tokenizer.json").read_bytes())
+    words = tokenizer["model"]["vocab"]
+    size = json.loads((folder / "config.json").read_bytes())["vocab_size"]
+    words |= {f"word{id}": id for id in range(len(words), size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def against_llama_server() -> str:
+    """All read one Q4_0 file. Prompts are random and tokens sampled, so guesses gain little."""
+    lines = []
+    with tempfile.TemporaryDirectory() as work:
+        shapes.write_floats(shapes.SHAPES["Llama-3.2-1B"], floats := Path(work, "float"))
+        _lend_tokenizer(floats)
+        for name, source, tokens in (("SmolLM2", SMOLLM, 128), ("Llama-3.2-1B", floats, 64)):
+            _quantize(source, file := Path(work, f"{name}.gguf"))
+            rates = _race(file, tokens)
+            print(f"{name}, 8 clients against 1: {ratio(_gain(rates['8'], rates['1']), 2.5)}")
+            print(
+                f"{name}, against the library: {ratio(_gain(rates['1'], rates['library']), 0.91)}"
+            )
+            if "their 8" in rates:
+                print(f"{name}, against theirs: {ratio(_gain(rates['8'], rates['their 8']), 1.5)}")
+            lines.append([name, *(f"{statistics.median(each):.3g}" for each in rates.values())])
+    columns = ["`LanguageModel`", "1 client", "8 clients", "llama-server, 1", "llama-server, 8"]
+    return table(["Tokens a second", *columns[: len(lines[0]) - 1]], lines)
+
+
+def memory() -> str:
+    """1,000 requests from 32 clients."""
+    with _server(sys.executable, "-m", "packmul", "serve", SMOLLM) as (port, process):
+        sizes = []
+        with concurrent.futures.ThreadPoolExecutor(32) as pool:
+            for _ in range(5):
+                list(
+                    pool.map(lambda i: _complete(port, _prompt(4 + i % 29), 1 + i % 16), range(200))
+                )
+                status = Path(f"/proc/{process}/status").read_text()
+                sizes.append(f"{int(status.partition('VmRSS:')[2].split()[0]) * 1024 / 1e6:.0f}")
+    return table(["After requests", *map(str, range(200, 1001, 200))], [["Resident MB", *sizes]])

@@ -1,0 +1,1 @@
+"""OpenAI's API over the decoder. Scheduling is the decoder's, and HTTP is FastAPI's."""
