@@ -12,7 +12,8 @@ namespace packmul::detail::lm {
 /// does not distort it.
 class Pace {
  public:
-  bool is_known() const { return one_row_ > 0; }
+  /// The first steps are slow, for their cold caches and new memory.
+  bool is_known() const { return steps_ >= 3; }
   double per_row() const { return one_row_ * share(); }
   double seconds(int64_t rows) const { return one_row_ * relative(rows); }
 
@@ -30,7 +31,17 @@ class Pace {
     last_seconds_ = seconds;
     // A step that lost its core for a while says little about the next.
     const double one_row = seconds / relative(rows);
-    one_row_ = is_known() ? one_row_ + (std::min(one_row, 2 * one_row_) - one_row_) / 4 : one_row;
+    if (is_known()) {
+      one_row_ += (std::min(one_row, 2 * one_row_) - one_row_) / 4;
+    } else {
+      one_row_ = steps_++ == 0 ? one_row : std::min(one_row, one_row_);
+    }
+    unused_ = 0;
+  }
+
+  /// For a model that runs only if it is quick enough: in the end, it is timed afresh.
+  void note_unused() {
+    if (++unused_ == 4096) *this = {};
   }
 
  private:
@@ -41,6 +52,8 @@ class Pace {
   }
   double relative(int64_t rows) const { return 1 + share() * static_cast<double>(rows - 1); }
 
+  int steps_ = 0;
+  int unused_ = 0;
   double one_row_ = 0;
   double shares_ = 0;
   double weight_ = 0;

@@ -36,13 +36,13 @@ void Prefixes::keep(Caches caches) {
            old.main.in_common(caches.main.tokens()) == old.main.length();
   });
   kept_.push_back(std::move(caches));
-  if (std::ssize(kept_) > most_) drop_oldest();
+  if (std::ssize(kept_) > most_) kept_.pop_front();
 }
 
-bool Prefixes::drop_oldest() {
-  if (kept_.empty()) return false;
-  kept_.pop_front();
-  return true;
+void Prefixes::drop_a_page() {
+  Caches& oldest = kept_.front();
+  oldest.truncate((std::ssize(oldest.main.pages()) - 1) * cpu::kPagePositions);
+  if (oldest.main.length() == 0) kept_.pop_front();
 }
 
 void Prefixes::list(std::vector<const Caches*>& all) const {

@@ -28,8 +28,8 @@ class Prefixes {
 
   /// Any that `caches` begins with is dropped, and past the limit so is the one longest unused.
   void keep(Caches caches);
-  /// False if there was none.
-  bool drop_oldest();
+  /// The last of the one longest unused, of which there must be one.
+  void drop_a_page();
   void list(std::vector<const Caches*>& all) const;
 
   /// The longest start for `tokens` among these and `others`, which leaves a token to read.

@@ -53,10 +53,11 @@ int64_t Scheduler::add(Order order) {
 
 void Scheduler::cancel(int64_t job) {
   const auto is_it = [&](const Job& each) { return each.id == job; };
-  const auto running = std::find_if(running_.begin(), running_.end(), is_it);
-  if (running != running_.end()) {
-    retire(running);
-  } else if (waiting_.remove_if(is_it) > 0) {
+  if (const auto at = std::find_if(running_.begin(), running_.end(), is_it); at != running_.end()) {
+    retire(at);
+  } else if (const auto in_line = std::find_if(waiting_.begin(), waiting_.end(), is_it);
+             in_line != waiting_.end()) {
+    waiting_.erase(in_line);
     is_full_ = false;
   }
 }
@@ -103,22 +104,24 @@ void Scheduler::catch_up(Job& job) const {
 bool Scheduler::fit_in_memory() {
   if (limits_.cache_bytes == Limits{}.cache_bytes) return true;
   const size_t before = running_.size();
-  while (cache_bytes() > limits_.cache_bytes) {
-    if (prefixes_.drop_oldest()) continue;
-    running_.back().caches.reset();
+  while (bytes_of(running_caches()) > limits_.cache_bytes) {
     waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
     is_full_ = true;
+    prefixes_.keep(std::exchange(waiting_.front().caches, std::nullopt).value());
   }
+  while (cache_bytes() > limits_.cache_bytes) prefixes_.drop_a_page();
   return running_.size() == before;
 }
 
-// Whether a running job is about to read much of the same prompt, which is worth waiting for.
+// Whether a running job is about to read much of the same prompt, which is worth waiting for. If it
+// has much else to read, it may be given no rows for a long time.
 bool Scheduler::is_being_read(const Job& job) const {
   constexpr int64_t kWorthWaiting = 32;
   return std::any_of(running_.begin(), running_.end(), [&](const Job& other) {
+    if (unread(other) < kWorthWaiting) return false;
     const Sequence& sequence = other.caches.value().main;
-    return unread(other) >= kWorthWaiting &&
-           sequence.of_use_to(job.tokens) - sequence.cached() >= kWorthWaiting;
+    const int64_t shared = sequence.of_use_to(job.tokens) - sequence.cached();
+    return shared >= kWorthWaiting && 2 * shared >= unread(other);
   });
 }
 

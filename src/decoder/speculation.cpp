@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <vector>
 
 namespace packmul::detail::lm {
@@ -69,7 +70,10 @@ double draft_once(const Speculation& speculation, Engine::Workspace& work,
     job.guesses.add_drafted(token, std::exp(scores.front().log_probability));
   });
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-  if (rows <= 2 * std::ssize(guessing)) work.pace.note(rows, taken.count());
+  // Its unit of time is the model's step, so that it stays true while the draft is not run.
+  if (rows <= 2 * std::ssize(guessing) && speculation.pace.is_known()) {
+    work.pace.note(rows, taken.count() / speculation.pace.seconds(1));
+  }
   return taken.count();
 }
 
@@ -83,9 +87,11 @@ double run_draft(const Speculation& speculation, std::span<Job* const> all, Fore
     const bool has_better = guesses.size() > 0 && guesses.chance(1) >= guesses.chance_of_draft();
     if (job->caches->draft && !has_better) jobs.push_back(job);
   }
+  work->pace.note_unused();
   double spent = 0;
   for (int64_t made = 0; !jobs.empty(); ++made) {
-    const double each = work->pace.seconds(std::ssize(jobs)) / static_cast<double>(jobs.size());
+    const double steps = work->pace.is_known() ? work->pace.seconds(std::ssize(jobs)) : 0;
+    const double each = steps * speculation.pace.seconds(1) / static_cast<double>(jobs.size());
     std::erase_if(jobs, [&](const Job* job) {
       const Guesses& guesses = job->guesses;
       const bool stalled = made > 0 && (!guesses.are_drafted() || guesses.size() < made);

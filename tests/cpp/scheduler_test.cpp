@@ -1,6 +1,7 @@
 #include "decoder/scheduler.h"
 
 #include <map>
+#include <thread>
 
 #include "small_model.h"
 
@@ -175,6 +176,48 @@ TEST_F(Scheduling, ALongPromptHoldsUpNoOther) {
   EXPECT_EQ(log.finished_at[late], 2);
   EXPECT_EQ(log.finished_at[early], 9);
   EXPECT_GT(log.finished_at[longer], 9);
+}
+
+TEST_F(Scheduling, ASharedStartIsNotWaitedForBehindLongPrompts) {
+  Scheduler scheduler(decoder_, nullptr, {.prompt_rows = 32});
+  const Tokens start = text(40);
+  scheduler.add({.prompt = text(200)});
+  scheduler.add({.prompt = text(250, start)});
+  const int64_t shortest = scheduler.add({.prompt = text(45, start)});
+  const std::vector<NewToken> made = scheduler.step();
+  ASSERT_EQ(made.size(), 1U);
+  EXPECT_EQ(made[0].job, shortest);
+}
+
+TEST_F(Scheduling, AJobThatMustWaitKeepsItsPrefix) {
+  Scheduler scheduler(decoder_, nullptr, {.kept = 2, .cache_bytes = 2 * page_bytes(decoder_)});
+  const Tokens start = text(20);
+  Log log;
+  scheduler.add({.prompt = start});
+  log.finish(scheduler);
+  const int64_t first = scheduler.add({.prompt = text(3), .most_new_tokens = 5});
+  const int64_t second = scheduler.add({.prompt = text(kPage + 1, start)});
+  log.finish(scheduler);
+  EXPECT_GT(log.finished_at[second], log.finished_at[first]);
+  EXPECT_EQ(log.reused[second], 20);
+}
+
+TEST_F(Scheduling, AStepThatThrowsLosesNothing) {
+  const lm::Decoder twin(small_.model);
+  Scheduler scheduler(decoder_, &twin, {.prompt_rows = 8, .eager = true});
+  const Order order{.prompt = text(40), .sampling{.temperature = 5}, .most_new_tokens = 30};
+  const int64_t job = scheduler.add(order);
+  set_num_threads(1);
+  Log log;
+  // In the prompt, at the first token, and among the guesses.
+  for (int step = 0; step < 3; ++step) {
+    log.step(scheduler);
+    const detail::Polling polling([] { throw std::runtime_error("interrupted"); });
+    std::this_thread::sleep_for(std::chrono::milliseconds(110));
+    EXPECT_THROW(scheduler.step(), std::runtime_error);
+  }
+  log.finish(scheduler);
+  EXPECT_EQ(log.tokens[job], plainly(decoder_, order));
 }
 
 TEST_F(Scheduling, ScoresAreTheModelsOwn) {

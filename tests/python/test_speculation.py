@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 import packmul
 from decoder_models import add_byte_tokenizer, random_ids, save
+from packmul._lm.generation import Batch
 from packmul._lm.loaded import Loaded
 from packmul._lm.options import Options
 from tiny_models import add_tokenizer
@@ -52,6 +53,24 @@ def test_a_draft_that_is_right_saves_steps(models):
     steps = [run(models[draft], [[7]], options, eager=True)[1] for draft in (0, 1)]
     assert steps[1] < 0.8 * steps[0]
     assert run(models[1], [[7]], options | {"speculate": False}, eager=True)[1] == 100
+
+
+def test_one_generations_failure_harms_no_other(models):
+    model, batch = models[0], models[0].batch()
+    prompt, options = model.encode([7], batch.context), Options(max_new_tokens=1)
+    good, bad = model.begin(prompt, options), model.begin(prompt, options, lambda _: 1 / 0)
+    for generation in (bad, good):
+        batch.add(generation)
+    assert [type(each.error) for each in batch.step()] == [ZeroDivisionError, type(None)]
+    assert good.completion() == run(model, [[7]], {"max_new_tokens": 1})[0][0]
+    assert not batch.unfinished
+
+
+def test_a_batch_reads_a_shared_start_once(tmp_path, monkeypatch):
+    lm, steps, step = packmul.LanguageModel(save("llama", tmp_path)), [], Batch.step
+    monkeypatch.setattr(Batch, "step", lambda self: steps.append(self) or step(self))
+    lm.generate_batch([[*random_ids(150), i] for i in range(20)], max_new_tokens=1)
+    assert len(steps) == 2
 
 
 @pytest.mark.parametrize("changes", [{"vocab_size": 270}, {"vocab_size": 320}, {"n_positions": 30}])

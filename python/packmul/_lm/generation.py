@@ -30,18 +30,13 @@ class Completion:
 
 @dataclass(frozen=True)
 class Progress:
-    """One more token of a generation. A `finish_reason` of "failed" comes with no real one."""
+    """One more token of a generation, unless it has an `error`, which ends it."""
 
     generation: "Generation"
     token: Token
     finish_reason: str
     scores: list[tuple[int, float]]  # if asked for: this token's, and then the likeliest ones'
-
-
-NOT_FINITE = (
-    "the model's logits are not finite: a weight is not, or under precision fast its keys or "
-    "values overflow float16"
-)
+    error: Exception | None = None
 
 
 class Generation:
@@ -63,7 +58,10 @@ class Generation:
     def accept(self, made: _core.NewToken) -> Progress:
         self.reused, self.finish_reason = made.reused, made.finish
         if self.finish_reason == "failed":
-            return Progress(self, Token(made.token, ""), "failed", [])
+            raise ValueError(
+                "the model's logits are not finite: a weight is not, or under precision fast its "
+                "keys or values overflow float16"
+            )
         text = self._text.push(made.token)
         if self.finish_reason:
             text += self._text.finish()
@@ -115,10 +113,13 @@ class Batch:
         for made in self._scheduler.step():
             # A step may have made more tokens after one that completed a stop string.
             if generation := self._generations.get(made.job):
-                progress.append(generation.accept(made))
+                try:
+                    progress.append(generation.accept(made))
+                except Exception as error:  # which is no harm to the others
+                    progress.append(Progress(generation, Token(made.token, ""), "failed", [], error))
                 if made.finish:
                     del self._jobs[generation], self._generations[made.job]
-                elif generation.finish_reason:
+                elif progress[-1].finish_reason:
                     self.cancel(generation)
         return progress
 
@@ -129,8 +130,8 @@ class Batch:
                 self.add(generation)
             while self._jobs:
                 for each in self.step():
-                    if each.finish_reason == "failed":
-                        raise ValueError(NOT_FINITE)
+                    if each.error:
+                        raise each.error
                     yield each.token
         finally:
             for generation in generations:

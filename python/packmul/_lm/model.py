@@ -73,7 +73,8 @@ class LanguageModel:
             raise TypeError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
         checked = Options.given(options)
         generations = [self._begin(prompt, checked) for prompt in prompts]
-        collections.deque(self._model.batch().run(generations), maxlen=0)
+        # A start that they share must outlast the first of them.
+        collections.deque(self._model.batch(kept=1).run(generations), maxlen=0)
         return [each.completion() for each in generations]
 
     def _begin(self, prompt: Prompt, options: Options) -> Generation:

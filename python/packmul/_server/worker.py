@@ -8,7 +8,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 
-from packmul._lm.generation import NOT_FINITE, Batch, Generation, Progress
+from packmul._lm.generation import Batch, Generation, Progress
 from packmul._server.errors import ApiError
 
 
@@ -94,8 +94,8 @@ class Worker:
 
     def _deliver(self, steps: list[Progress]) -> None:
         for step in steps:
-            if step.finish_reason == "failed":
-                self._fail([step.generation], ApiError(500, NOT_FINITE))
+            if step.error:
+                self._fail([step.generation], ApiError(500, str(step.error)))
             elif ticket := self._tickets.get(step.generation):
                 ticket.put(step)
                 if step.finish_reason:
@@ -113,17 +113,19 @@ class Worker:
                 return
 
     def _step(self) -> None:
-        ready = []
+        ready, generations = [], list(self._batch.unfinished)
         try:
-            for step in self._batch.step():
-                if (unsent := self._unsent.get(step.generation)) is None:
-                    ready.append(step)
-                    continue
-                unsent.append(step)
-                if step.finish_reason:
-                    ready += self._unsent.pop(step.generation)
-        except Exception as error:
-            self._give_up([*self._batch.unfinished, *self._unsent], error)
+            steps = self._batch.step()
+        except BaseException as error:  # a panic in the tokenizer is no `Exception`
+            self._give_up(generations, error)
+            return
+        for step in steps:
+            if (unsent := self._unsent.get(step.generation)) is None:
+                ready.append(step)
+                continue
+            unsent.append(step)
+            if step.finish_reason:
+                ready += self._unsent.pop(step.generation)
         if ready:
             self._tell(functools.partial(self._deliver, ready))
 
@@ -141,7 +143,7 @@ class Worker:
             self._batch.cancel(generation)
             self._unsent.pop(generation, None)
 
-    def _give_up(self, generations: list[Generation], error: Exception) -> None:
+    def _give_up(self, generations: list[Generation], error: BaseException) -> None:
         logging.getLogger("packmul").error("the decoder failed: %r", error)
         self._cancel(generations)
         failure = ApiError(500, f"the decoder failed: {error!r}")
