@@ -27,6 +27,11 @@ CASES = {
     "saved": ("smollm", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"]}),
     "experts": ("mixtral", {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
     "one-stack": ("qwen3-moe", {"target_modules": [], "target_parameters": EXPERTS[1:], "r": 3}),
+    "router": (
+        "qwen3-moe",
+        {"target_modules": [], "target_parameters": ["mlp.gate.weight"]}
+        | {"alpha_pattern": {"gate": 1, "gate.weight": 32}},
+    ),
     "transposed": ("gpt-oss", {"target_modules": [], "target_parameters": EXPERTS}),
 }
 
@@ -76,6 +81,22 @@ def test_an_adapter_from_the_float_model_in_bfloat16(case, tmp_path, cli):
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "float")
     peft.PeftModel.from_pretrained(base, adapter).bfloat16().save_pretrained(adapter)
     check_logits(model, adapter)
+
+
+def test_new_tokens_come_with_the_adapter(tmp_path, cli):
+    model, adapter = packed("llama", tmp_path, cli), tmp_path / "adapter"
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "float")
+    base.resize_token_embeddings(304)
+    train(base, adapter, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    tokenizer = add_byte_tokenizer(adapter, "<|user|>{{ messages[0].content }}")
+    tokenizer.add_tokens(["<|user|>"])
+    tokenizer.save_pretrained(adapter)
+    lm = packmul.LanguageModel(model, adapter=adapter)
+    logits = lm.logits([{"role": "user", "content": "a"}])
+    assert logits.shape == (2, 304)
+    np.testing.assert_array_equal(
+        logits, lm.logits(tokenizer.convert_tokens_to_ids(["<|user|>", "a"]))
+    )
 
 
 def test_the_command_applies_it(tmp_path, cli):

@@ -84,6 +84,10 @@ def test_a_full_context_drops_the_oldest_turns(polite, chat):
     assert "the prompt has 75 tokens, but must have from 1 to 59" in err
 
 
+def test_bytes_that_are_not_text_are_named(polite, chat):
+    assert r"'caf\udce9' is not valid utf-8" in chat(b"caf\xe9\n", polite, status=1).err
+
+
 def test_a_model_with_no_template_is_refused(tmp_path, chat):
     add_byte_tokenizer(save("llama", tmp_path))
     assert "has no chat template" in chat(b"", tmp_path, status=1).err

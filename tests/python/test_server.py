@@ -15,11 +15,13 @@ from pathlib import Path
 import numpy as np
 import openai
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import packmul
 from decoder_models import add_byte_tokenizer, random_ids, save, save_scripted
+from packmul._files.text.tokenizer import Tokenizer
 from packmul._server.app import LARGEST_BODY
 from packmul._server.tool_calls import CallFinder
 
@@ -154,9 +156,8 @@ def test_logprobs(server, lm, folder):
     fields = {"logprobs": True, "top_logprobs": 3, "max_tokens": 30, "temperature": 0}
     choice = server.chat(**fields).choices[0]
     entries = choice.logprobs.content
-    assert [
-        e for c in server.chat(stream=True, **fields) for e in c.choices[0].logprobs.content
-    ] == entries
+    _, *chunks = server.chat(stream=True, **fields)
+    assert [e for chunk in chunks for e in chunk.choices[0].logprobs.content] == entries
     assert {(len(e.top_logprobs), e.top_logprobs[0].logprob - e.logprob) for e in entries} == {
         (3, 0)
     }
@@ -209,7 +210,8 @@ TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type
         ({"temperature": 1e300}, "temperature"),
         ({"max_tokens": "5"}, "max_tokens"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"stop": ""}, "stop"),
+        ({"stop": ["a", ""]}, "stop[1]"),
+        ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "prefix"),
         ({"stop": ["a"] * 17}, "stop"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"n": 10**9}, "n asks for"),
@@ -307,6 +309,21 @@ def test_tools_are_called_and_answered(tmp_path):
         assert not server.chat(tools=[TOOL], tool_choice="none").choices[0].message.tool_calls
 
 
+def test_a_completion_keeps_the_space_that_sentencepiece_would_drop(tmp_path):
+    words = ["<unk>", "<s>", "▁big", "▁world", "s", "▁"]
+    library = tokenizers.Tokenizer(tokenizers.models.Unigram([(word, 0) for word in words], 0))
+    library.add_special_tokens(["<s>"])
+    library.decoder = tokenizers.decoders.Metaspace()
+    library.save(str(tmp_path / "tokenizer.json"))
+    decode = Tokenizer(tmp_path, "llama").decode_after_text
+    assert list(map(decode, [[1, 2, 3], [4, 3], [5, 4], [1]])) == [
+        " big world",
+        "s world",
+        " s",
+        "",
+    ]
+
+
 def tagged(name, arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
@@ -328,6 +345,16 @@ def tagged(name, arguments):
             [],
         ),
         ('<tool_call>{"name": "f"}', "", [("f", "{}")]),
+        (
+            tagged("f", "not json") + tagged("g", '{"x":1}'),
+            tagged("f", "not json"),
+            [("g", '{"x": 1}')],
+        ),
+        (
+            f"<think>or {tagged('f', {})} no</think> {tagged('g', {})}",
+            f"<think>or {tagged('f', {})} no</think>",
+            [("g", "{}")],
+        ),
     ],
 )
 @given(data=st.data())

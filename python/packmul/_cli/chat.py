@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import re
 import signal
 import sys
 from typing import Any
@@ -94,18 +95,20 @@ def run(arguments: argparse.Namespace) -> None:
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
 
-    while (message := _read(at_terminal)) not in (None, "/exit"):
-        if message == "/clear":
+    while (message := _read(at_terminal)) is not None and message.strip() != "/exit":
+        if message.strip() == "/clear":
             conversation.turns.clear()
-        elif message and not message.isspace():
+        elif message.strip():
             try:
+                if re.search("[\udc80-\udcff]", message):
+                    raise ValueError(f"{message!r:.60} is not valid {sys.stdin.encoding}")
                 conversation.answer(message)
             except ValueError as error:
                 if not at_terminal:  # the lines that follow would be answered as if it were not
                     raise
                 note(str(error))
             except KeyboardInterrupt:
-                print()
+                print(file=sys.stderr)
 
 
 def _read(at_terminal: bool) -> str | None:
@@ -113,14 +116,17 @@ def _read(at_terminal: bool) -> str | None:
     lines: list[str] = []
     while True:
         try:
-            line = input(("... " if lines else "> ") * at_terminal)
+            mark = ("... " if lines else "> ") * at_terminal
+            if not sys.stdout.isatty():
+                print(mark, end="", file=sys.stderr, flush=True)
+            line = input(mark * sys.stdout.isatty())
         except EOFError:
-            print(end="\n" * at_terminal)
+            print(end="\n" * at_terminal, file=sys.stderr)
             return "\n".join(lines) or None
         except KeyboardInterrupt:
             if not at_terminal:
                 raise
-            print()
+            print(file=sys.stderr)
             return ""
         lines.append(line.removesuffix("\\"))
         if not line.endswith("\\"):

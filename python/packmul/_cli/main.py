@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import importlib
 import io
 import os
@@ -43,14 +44,10 @@ def _tokens(text: str) -> int:
     return int(text)
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to 65535, not '{text}'")
+def _count(text: str, least: int = 0) -> int:
+    if not (text.isdecimal() and least <= int(text) <= 65535):
+        raise argparse.ArgumentTypeError(f"must be from {least} to 65535, not '{text}'")
     return int(text)
-
-
-def _places(text: str) -> int:
-    return _count(str(_positive(text)))
 
 
 def _gigabytes(text: str) -> float:
@@ -248,7 +245,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--port", type=_count, default=8000, help="0 picks a free one; default: 8000")
     sub.add_argument("--api-key", metavar="KEY", help="default: $PACKMUL_API_KEY, or none")
     for flag, kind, default, metavar, help in (
-        ("--parallel", _places, 32, "N", "completions that run at once"),
+        ("--parallel", functools.partial(_count, least=1), 32, "N", "completions that run at once"),
         ("--queue", _count, 128, "N", "completions that may wait"),
         ("--cache-memory", _gigabytes, 4, "GB", "for all keys and values"),
     ):

@@ -20,14 +20,21 @@ def run(arguments: argparse.Namespace) -> None:
     for name, value in {"the API key": key, "--host": arguments.host}.items():
         if value is not None and not value.strip():
             raise ValueError(f"{name} is empty")
-    with _listen(arguments.host, arguments.port) as listener:
+    # A signal is how a server should end. Once it has shut down, uvicorn raises it again.
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        _listen(arguments.host, arguments.port) as listener,
+    ):
         model, options = open_model(arguments)
-        batch = model.batch(
-            running=arguments.parallel,
-            kept=2 * arguments.parallel,
-            cache_bytes=int(arguments.cache_memory * 1e9),
-            prompt_rows=64,
-        )
+        try:
+            batch = model.batch(
+                running=arguments.parallel,
+                kept=2 * arguments.parallel,
+                cache_bytes=int(arguments.cache_memory * 1e9),
+                prompt_rows=64,
+            )
+        except ValueError as error:
+            raise ValueError(f"--cache-memory is too small for the {error}") from None
         if batch.context < model.decoder.context:
             note(f"the context is {batch.context} tokens, which is what --cache-memory holds")
         places = arguments.parallel + arguments.queue
@@ -37,9 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         note(
             f"serving {arguments.model} at http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         )
-        # Once it has shut down, uvicorn raises the signal again. That is how a server should end.
-        with contextlib.suppress(KeyboardInterrupt):
-            app.serve(Service(model, arguments.model, options, batch, places), key, listener)
+        app.serve(Service(model, arguments.model, options, batch, places), key, listener)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -32,15 +33,19 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _REMEDY = "merge it into the model with PEFT first"
 
 
+def locate(source: str | os.PathLike[str]) -> Path:
+    """`source` is a folder, or a name on the Hub."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        raise ValueError(f"{source} is a file; give the folder that holds {CONFIG}")
+    wanted = [CONFIG, WEIGHTS, "tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
+    return path if path.is_dir() else hub.download_files(os.fspath(source), wanted)
+
+
 class Adapter:
     """Its tensors are taken one by one, so that `check_all_taken` can name any with no place."""
 
-    def __init__(self, source: str | os.PathLike[str], rename: Callable[[str], str]) -> None:
-        path = Path(source).expanduser()
-        if path.is_file():
-            raise ValueError(f"{source} is a file; give the folder that holds {CONFIG}")
-        if not path.is_dir():
-            path = hub.download_files(os.fspath(source), [CONFIG, WEIGHTS])
+    def __init__(self, path: Path, rename: Callable[[str], str]) -> None:
         self.path = path
         self._config = folder.read_json(path / CONFIG)
         self._check_config()
@@ -50,6 +55,11 @@ class Adapter:
         self._left = {
             rename(name.removeprefix("base_model.model.")): name for name in self._store.tensors
         }
+        # Beside an embedding that was trained whole, PEFT may save it again, and its original.
+        for name in list(self._left):
+            plain = re.sub(r"\.(modules_to_save|original_module)\.", ".", name)
+            if plain != name and plain in self._left:
+                del self._left[name]
         if not self._left:
             raise ValueError(f"{path / WEIGHTS} has no tensors")
 
@@ -99,6 +109,10 @@ class Adapter:
         return {"down": to_core(down, names[0]), "up": to_core(up, names[1]), "scale": scale}
 
     def _alpha(self, module: str) -> float:
+        parameters = self._config.get("target_parameters")
+        for each in parameters if isinstance(parameters, list) else ():
+            if f".{module}.weight".endswith(f".{each}"):  # then patterns are for the parameter
+                module += ".weight"
         patterns = self._config.get("alpha_pattern") or {}
         if not isinstance(patterns, dict):
             raise ValueError(f"{self.path / CONFIG}: alpha_pattern must be an object")

@@ -116,7 +116,9 @@ class Batch:
                 try:
                     progress.append(generation.accept(made))
                 except Exception as error:  # which is no harm to the others
-                    progress.append(Progress(generation, Token(made.token, ""), "failed", [], error))
+                    progress.append(
+                        Progress(generation, Token(made.token, ""), "failed", [], error)
+                    )
                 if made.finish:
                     del self._jobs[generation], self._generations[made.job]
                 elif progress[-1].finish_reason:

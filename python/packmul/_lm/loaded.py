@@ -74,11 +74,16 @@ class Loaded:
                 stacklevel=3,
             )
         self._end_tokens = folder.end_tokens(self.folder, blueprint.config.get("eos_token_id"))
+        lora = None if adapter is None else adapters.locate(adapter)
+        # One that was saved with an adapter may have new tokens, and another template.
+        homes = [each for each in (lora, self.folder) if each and (each / tokenizer.FILE).is_file()]
         self.tokenizer = None
-        if (self.folder / tokenizer.FILE).is_file():
-            self.tokenizer = tokenizer.Tokenizer(self.folder, checkpoint.architecture.model_type)
+        if homes:
+            self.tokenizer = own = tokenizer.Tokenizer(homes[0], checkpoint.architecture.model_type)
+            if homes[0] != self.folder:
+                self._end_tokens += own.special_ids([own.special_tokens.get("eos_token", "")])
         self.decoder = load_decoder(
-            self.folder, checkpoint, blueprint, recipe, precision, context, adapter
+            self.folder, checkpoint, blueprint, recipe, precision, context, lora
         )
         self._draft = None if draft is None else self._load_draft(draft, searched)
 

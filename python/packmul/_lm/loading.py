@@ -1,7 +1,6 @@
 """Reading a checkpoint into a decoder, quantizing it on the way if it is in float."""
 
 import functools
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ def load_decoder(
     recipe: Recipe | None,
     precision: str,
     context: int,
-    adapter_source: str | os.PathLike[str] | None,
+    adapter_path: Path | None,
 ) -> _core.Decoder:
     """`recipe` is for a float checkpoint."""
     planner = Planner(checkpoint)
@@ -42,7 +41,7 @@ def load_decoder(
     weights = {rename(weight.name): weight for weight in planner.weights}
     _tie(weights, blueprint)
     _check_names(path, weights, blueprint)
-    adapter = None if adapter_source is None else Adapter(adapter_source, rename)
+    adapter = None if adapter_path is None else Adapter(adapter_path, rename)
     replaced = _replaced_by(adapter, blueprint) if adapter else {}
 
     @functools.cache  # so that a tied weight is held once
@@ -64,7 +63,8 @@ def load_decoder(
             for name in _needed(blueprint):
                 fetch(name)
                 bar.update(checkpoint.stored_bytes(weights[name]))
-    description = blueprint.describe(fetch, precision, context, adapter and adapter.low_rank)
+    adapt = adapter.low_rank if adapter else None
+    description = blueprint.describe(fetch, precision, context, adapt)
     if adapter:
         adapter.check_all_taken()
     try:

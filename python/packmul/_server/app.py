@@ -108,6 +108,8 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(GRACE_SECONDS, self._worker.close)
         await super().shutdown(sockets)
         self._worker.close()
+        if tasks := self.server_state.tasks:  # after a second signal, which is not waited out
+            await asyncio.wait(tasks, timeout=1)
         self._worker.join(GRACE_SECONDS)
 
 
@@ -142,7 +144,7 @@ async def _refuse(request: fastapi.Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.url.path}: {error.detail}"
-        error, headers = ApiError(error.status_code, message), error.headers
+        headers, error = error.headers, ApiError(error.status_code, message)
     elif not isinstance(error, ApiError):
         status = _GONE if isinstance(error, ClientDisconnect) else 500
         error = ApiError(status, f"unexpected {error!r}")

@@ -1,5 +1,6 @@
 """One generation as an entry of a reply's `choices`, whole or in the pieces of a stream."""
 
+import codecs
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -12,6 +13,9 @@ _LEAST = -9999.0  # OpenAI's figure for a token that can't be, as JSON has no in
 
 
 class Choice(Protocol):
+    def opening(self) -> list[Json]:
+        """What a stream begins with."""
+
     def render(self, steps: Sequence[Progress], streaming: bool) -> Json:
         """The next steps, which are all of them unless `streaming`."""
 
@@ -25,6 +29,10 @@ def _scored(bytes_of: Callable[[int], bytes], id: int, score: float) -> Json:
 class TextChoice:
     def __init__(self, index: int, bytes_of: Callable[[int], bytes], offset: int) -> None:
         self._index, self._bytes_of, self._offset = index, bytes_of, offset
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def opening(self) -> list[Json]:
+        return []
 
     def render(self, steps: Sequence[Progress], streaming: bool) -> Json:
         return {
@@ -40,20 +48,24 @@ class TextChoice:
             own, *others = (_scored(self._bytes_of, *each) for each in step.scores)
             lists["tokens"].append(own["token"])
             lists["token_logprobs"].append(own["logprob"])
-            lists["top_logprobs"].append(top := {})
+            lists["top_logprobs"].append(top := Json())
             for each in (*others, own):  # of tokens with the same text, the likeliest
                 top.setdefault(each["token"], each["logprob"])
             lists["text_offset"].append(self._offset)
-            self._offset += len(step.token.text)
+            self._offset += len(self._characters.decode(bytes(own["bytes"])))
         return lists
 
 
 class ChatChoice:
-    def __init__(self, index: int, bytes_of: Callable[[int], bytes], most_calls: float) -> None:
-        self._index, self._bytes_of, self._most_calls = index, bytes_of, most_calls
-        self._finder = CallFinder() if most_calls else None
+    def __init__(
+        self, index: int, bytes_of: Callable[[int], bytes], finder: CallFinder | None, several: bool
+    ) -> None:
+        self._index, self._bytes_of, self._finder, self._several = index, bytes_of, finder, several
         self._calls = 0
-        self._has_begun = False
+
+    def opening(self) -> list[Json]:
+        delta = {"role": "assistant", "content": ""}
+        return [{"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}]
 
     def render(self, steps: Sequence[Progress], streaming: bool) -> Json:
         reason = steps[-1].finish_reason
@@ -61,12 +73,11 @@ class ChatChoice:
         if self._finder:
             text, found = self._finder.push(text, last=bool(reason))
             for call in found:
-                if self._calls < self._most_calls:
+                if self._several or not self._calls:
                     calls.append(call | {"index": self._calls} if streaming else call)
                     self._calls += 1
-        message: Json = {} if self._has_begun else {"role": "assistant"}
+        message: Json = {} if streaming else {"role": "assistant"}
         message |= {"content": text or None, "tool_calls": calls} if calls else {"content": text}
-        self._has_begun = True
         return {
             "index": self._index,
             "delta" if streaming else "message": message,

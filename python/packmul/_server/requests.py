@@ -24,6 +24,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "logit_bias": ({},),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
+    "functions": ([],),
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
@@ -63,7 +64,7 @@ class Request(_Fields):
     @pydantic.field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+        return list(filter(None, [stop])) if isinstance(stop, str) else stop
 
     def options(self) -> dict[str, Any]:
         """Those of `LanguageModel` that it gives."""
@@ -127,12 +128,17 @@ class _Message(_Fields):
     tool_calls: list[_Call] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    # Clients send back whatever came with an answer, so only those that would matter are refused.
     function_call: None = None
     audio: None = None
+    prefix: Literal[False] | None = None
+    partial: Literal[False] | None = None
 
     @pydantic.field_validator("content", mode="before")
     @classmethod
     def _in_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list | None):
+            raise ValueError("it must be text, or a list of parts")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     @pydantic.model_validator(mode="after")
@@ -142,7 +148,7 @@ class _Message(_Fields):
         return self
 
     def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
+        message = self.model_dump(exclude_none=True, exclude={"tool_calls", "prefix", "partial"})
         message["role"] = "system" if self.role == "developer" else self.role
         message["content"] = "".join(part.text for part in self.content or ())
         if self.tool_calls:
@@ -200,4 +206,5 @@ def parse(kind: type[_Kind], body: bytes) -> _Kind:
         steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
         name = "".join(steps).removeprefix(".")
         seen = "" if first["type"] == "missing" else f" (given {first['input']!r:.100})"
-        raise ApiError(400, f"{name}: {first['msg']}{seen}", name) from None
+        rule = "it must be an object" if first["type"] == "model_type" else first["msg"]
+        raise ApiError(400, f"{name}: {rule.removeprefix('Value error, ')}{seen}", name) from None

@@ -1,6 +1,5 @@
 """From a request to its generations, and from their progress to its reply."""
 
-import math
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -15,6 +14,8 @@ from packmul._server.choices import ChatChoice, Choice, Json, TextChoice
 from packmul._server.errors import ApiError
 from packmul._server.requests import ChatRequest, Request, TextRequest, parse
 from packmul._server.worker import Ticket, Worker
+
+_NOT_VARIABLES = {"messages", "tools", "continue_final_message"}
 
 
 class Reply:
@@ -39,9 +40,11 @@ class Reply:
         """As many at a time as are ready."""
         with_usage = self._request.stream_options.include_usage
         head = self._head | ({"usage": None} if with_usage else {})
+        choices = [first for choice in self._choices.values() for first in choice.opening()]
         async for news in self._progress():
-            choices = (self._choices[step.generation].render([step], True) for step in news)
+            choices += (self._choices[step.generation].render([step], True) for step in news)
             yield [head | {"choices": [choice]} for choice in choices]
+            choices = []
         if with_usage:
             yield [head | {"choices": [], "usage": self._usage()}]
 
@@ -82,7 +85,8 @@ class Service:
             is_ids = isinstance(prompt, list) and all(type(id) is int for id in prompt)
             if not (is_ids or isinstance(prompt, str)):
                 raise ApiError(400, "prompt must be text, token ids, or a list of either", "prompt")
-            for generation in self._begin(request, "prompt", prompt, request.logprobs):
+            decode = self._tokenizer.decode_after_text
+            for generation in self._begin(request, "prompt", prompt, request.logprobs, {}, decode):
                 offset = 0 if is_ids else len(prompt)
                 choices[generation] = TextChoice(len(choices), self._tokenizer.bytes_of, offset)
         return Reply(request, self.name, choices)
@@ -92,24 +96,26 @@ class Service:
         self._check_count(request, 1)
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        if taken := {"messages", "tools"} & request.chat_template_kwargs.keys():
+        if taken := _NOT_VARIABLES & request.chat_template_kwargs.keys():
             message = f"chat_template_kwargs can't have {min(taken)}"
             raise ApiError(400, message, "chat_template_kwargs")
-        variables, decode, most_calls = request.chat_template_kwargs, None, 0.0
+        variables = request.chat_template_kwargs
+        decode: Callable[[list[int]], str] = self._tokenizer.decode
         if tools := request.offered_tools():
             if not tool_calls.is_understood(self._tokenizer.tool_template_source):
                 message = f"tools need a chat template that asks for JSON in {tool_calls.OPEN} tags"
                 raise ApiError(400, message, "tools", "unsupported_parameter")
             variables = variables | {"tools": tools}
             decode = self._tokenizer.decoder_that_shows([tool_calls.OPEN, tool_calls.CLOSE])
-            most_calls = math.inf if request.parallel_tool_calls else 1
         messages = [message.for_template() for message in request.messages]
         alternatives = request.top_logprobs if request.logprobs else None
         generations = self._begin(request, "messages", messages, alternatives, variables, decode)
-        choices = {
-            generation: ChatChoice(index, self._tokenizer.bytes_of, most_calls)
-            for index, generation in enumerate(generations)
-        }
+        choices, bytes_of = {}, self._tokenizer.bytes_of
+        for i, generation in enumerate(generations):
+            finder = (
+                tool_calls.CallFinder(decode(generation.prompt[-4:].tolist())) if tools else None
+            )
+            choices[generation] = ChatChoice(i, bytes_of, finder, request.parallel_tool_calls)
         return Reply(request, self.name, choices)
 
     def _check_count(self, request: Request, prompts: int) -> None:
@@ -125,8 +131,8 @@ class Service:
         field: str,
         prompt: Any,
         alternatives: int | None,
-        variables: Mapping[str, Any] = {},
-        decode: Callable[[list[int]], str] | None = None,
+        variables: Mapping[str, Any],
+        decode: Callable[[list[int]], str],
     ) -> Sequence[Generation]:
         try:
             ids = self._model.encode(prompt, self.context, variables=variables)
@@ -139,7 +145,7 @@ class Service:
             None if request.seed is None else (request.seed + i) % 2**64 for i in range(request.n)
         ]
         try:
-            options = [Options(**given | {"seed": seed}) for seed in seeds]
+            options = [Options.given(given | {"seed": seed}) for seed in seeds]
         except ValueError as error:
             raise ApiError(400, str(error)) from None
         return [self._model.begin(ids, each, decode, alternatives) for each in options]

@@ -96,9 +96,15 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return str(self.library.decode(ids, skip_special_tokens=True))
 
+    def decode_after_text(self, ids: list[int]) -> str:
+        """With the first word's space, which SentencePiece's decoders take off a whole text."""
+        first = [id for id in ids if id not in self._special][:1]
+        lost = any(self.bytes_of(id) == f" {self.decode([id])}".encode() for id in first)
+        return " " * lost + self.decode(ids)
+
     def decoder_that_shows(self, texts: Collection[str]) -> Callable[[list[int]], str]:
         """Like `decode`, but if any of these is a special token, it is not left out."""
-        hidden = {id for id, t in self._added.items() if t.special and t.content not in texts}
+        hidden = {id for id in self._special if self._added[id].content not in texts}
         return lambda ids: str(
             self.library.decode([id for id in ids if id not in hidden], skip_special_tokens=False)
         )
@@ -126,6 +132,10 @@ class Tokenizer:
     @functools.cached_property
     def _added(self) -> dict[int, tokenizers.AddedToken]:
         return dict(self.library.get_added_tokens_decoder())
+
+    @functools.cached_property
+    def _special(self) -> set[int]:
+        return {id for id, token in self._added.items() if token.special}
 
     @functools.cached_property
     def _is_byte_level(self) -> bool:
