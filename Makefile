@@ -28,7 +28,7 @@ test: test-cpu
 	$(MAKE) -j2 --output-sync test-cuda-source test-metal-source
 
 test-cpu: $(BUILD)/packmul-tests $(VENV)/has-test
-	ctest --test-dir $(BUILD) --output-on-failure
+	ctest --test-dir $(BUILD) --parallel 2 --output-on-failure
 	pytest -q --numprocesses 2
 
 # The GPU kernels and their launch code, on the CPU emulator.

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import http.client
+import itertools
 import json
 import shutil
 import socket
@@ -65,26 +66,35 @@ def _gain(ours: list[float], theirs: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
-def _decoding_rate(model: packmul.LanguageModel, prompt: Any, **options: Any) -> float:
-    times = [time.perf_counter() for _ in model.stream(prompt, **options)]
-    return (len(times) - 1) / (times[-1] - times[0])
+def _side_by_side(streams: list[Iterator[packmul.Token]]) -> list[float]:
+    """Each one's rate after its first token. They take turns, so that noise slows both alike."""
+    seconds, tokens = [0.0] * len(streams), [[next(stream)] for stream in streams]
+    for turn in itertools.count(1):
+        for i, stream in enumerate(streams):
+            start = time.perf_counter()
+            tokens[i] += itertools.islice(stream, 16)
+            seconds[i] += time.perf_counter() - start
+        if tokens[0] != tokens[1]:
+            raise RuntimeError("speculation changed a token")
+        if len(tokens[0]) <= 16 * turn:
+            break
+    return [(len(tokens[0]) - 1) / each for each in seconds]
 
 
 def speculation() -> str:
-    model, lines = packmul.LanguageModel(SMOLLM), []
+    models, lines = {on: packmul.LanguageModel(SMOLLM) for on in (False, True)}, []
     for task, (text, target) in _TASKS.items():
         cells, chat = [task], [{"role": "user", "content": text}]
-        for sampling in ({}, {"temperature": 0.7, "seed": 1}):
-            plain, guessing = (
-                dict[str, Any](sampling, max_new_tokens=128, speculate=on) for on in (False, True)
-            )
-            if model.generate(chat, **plain) != model.generate(chat, **guessing):
-                raise RuntimeError(f"speculation changed the answer to: {text}")
-            rates: dict[bool, list[float]] = {False: [], True: []}
-            for options in [plain, guessing] * 9:
-                rates[options["speculate"]].append(_decoding_rate(model, chat, **options))
-            gain = _gain(rates[True], rates[False])
-            cells += [f"{statistics.median(rates[True]):.0f}", ratio(gain, target)]
+        # Sampled, so small a model soon strays from what it was to quote.
+        for temperature, wanted in ((0, target), (0.7, 0.97)):
+            plain, guessing = [], []
+            for seed in range(9):
+                options = {"temperature": temperature, "seed": seed, "max_new_tokens": 128}
+                streams = [m.stream(chat, speculate=on, **options) for on, m in models.items()]
+                rates = _side_by_side(streams)
+                plain.append(rates[0])
+                guessing.append(rates[1])
+            cells += [f"{statistics.median(guessing):.0f}", ratio(_gain(guessing, plain), wanted)]
         lines.append(cells)
     return table(["Tokens a second", "Greedy", "Gain", "At temperature 0.7", "Gain"], lines)
 

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "base/check.h"
+#include "cpu/isa/amx.h"
 #include "cpu/kernels.h"
 #include "packmul/runtime.h"
 
@@ -18,7 +19,7 @@ namespace {
 const std::vector<const Kernels*>& runnable() {
   static const auto all = [] {
 #ifdef PACKMUL_EMULATE_AVX512
-    return std::vector{&avx512_vnni_kernels(), &avx512_kernels()};
+    return std::vector{&amx_kernels(), &avx512_vnni_kernels(), &avx512_kernels()};
 #else
     std::vector<const Kernels*> found;
 #if defined(__x86_64__) && !defined(PACKMUL_NO_AVX)
@@ -26,6 +27,9 @@ const std::vector<const Kernels*>& runnable() {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
 #ifndef PACKMUL_NO_AVX512
       if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+#ifdef PACKMUL_HAS_AMX
+        if (__builtin_cpu_supports("avx512vnni") && ask_for_amx()) found.push_back(&amx_kernels());
+#endif
         if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512_vnni_kernels());
         found.push_back(&avx512_kernels());
       }

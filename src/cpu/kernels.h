@@ -202,6 +202,7 @@ const Kernels& portable_kernels();
 const Kernels& avx2_kernels();
 const Kernels& avx512_kernels();
 const Kernels& avx512_vnni_kernels();
+const Kernels& amx_kernels();
 const Kernels& neon_kernels();
 
 }  // namespace packmul::detail::cpu

@@ -12,7 +12,11 @@ packmul_internal(test_cases)
 target_link_libraries(test_cases PUBLIC packmul GTest::gtest_main Threads::Threads)
 add_executable(packmul_tests)
 target_link_libraries(packmul_tests PRIVATE test_cases)
-add_test(NAME packmul_tests COMMAND packmul_tests --gtest_brief=1)
+foreach(half 0 1)
+  add_test(NAME packmul_tests_${half} COMMAND packmul_tests --gtest_brief=1)
+  set_tests_properties(packmul_tests_${half} PROPERTIES
+                       ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${half}")
+endforeach()
 
 if(NOT PACKMUL_GTEST_SOURCE)  # so not cross-compiled or sanitized
   add_executable(allocations allocations.cpp)
@@ -24,9 +28,9 @@ if(NOT PACKMUL_GTEST_SOURCE)  # so not cross-compiled or sanitized
   packmul_internal(write_kernels)
   target_link_libraries(write_kernels PRIVATE packmul)
 
-  # The same tests on the AVX-512 kernels alone, through SIMDe. These files are linked in place of
+  # The same tests on the AVX-512 and AMX kernels alone, through SIMDe. These files are linked in place of
   # the library's own, and nothing else is built twice.
-  file(GLOB emulated ${PROJECT_SOURCE_DIR}/src/cpu/isa/avx512*.cpp)
+  file(GLOB emulated ${PROJECT_SOURCE_DIR}/src/cpu/isa/avx512*.cpp ${PROJECT_SOURCE_DIR}/src/cpu/isa/amx.cpp)
   add_executable(emulated_tests EXCLUDE_FROM_ALL ${emulated} ${PROJECT_SOURCE_DIR}/src/cpu/dispatch.cpp)
   packmul_internal(emulated_tests)
   target_compile_definitions(emulated_tests PRIVATE PACKMUL_EMULATE_AVX512)

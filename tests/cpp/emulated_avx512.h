@@ -1,5 +1,5 @@
 // AVX-512 on a CPU without it, through SIMDe. Six conversions that SIMDe 0.7 lacks are written out
-// here from Intel's definitions.
+// here, as is AMX, from Intel's definitions.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -17,6 +17,28 @@ template <class Result, class From, class To, class Vector, class Convert>
     detail::store<To>(&result, i, convert(detail::load<From>(&vector, i)));
   return result;
 }
+
+/// What the tile registers of isa/amx.cpp do, by Intel's definition of TDPBSUD.
+template <int Span>
+struct Tiles {
+  template <int Set>
+  void multiply(const std::byte* x, int64_t stride, const std::byte* levels) {
+    for (int i = 0; i < 16 * 16; ++i) {
+      dots[Set][i] = 0;
+      for (int k = 0; k < Span; ++k) {
+        dots[Set][i] += static_cast<int8_t>(x[i / 16 * stride + k]) *
+                        static_cast<uint8_t>(levels[k / 4 * 64 + i % 16 * 4 + k % 4]);
+      }
+    }
+  }
+
+  template <int Set, class To>
+  void store(To& to) {
+    std::memcpy(static_cast<void*>(&to), dots[Set], sizeof(to));
+  }
+
+  int32_t dots[2][16 * 16];
+};
 
 inline constexpr auto kSame = [](auto value) { return value; };
 

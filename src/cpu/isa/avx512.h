@@ -12,7 +12,7 @@ struct Avx512Base : Vectors<64> {
   static constexpr int kFloatRows = 12;
   static constexpr int kSumRegisters = 24;
   static constexpr int kMostPackedExactRows = 1;
-  // Measured on Skylake, which has no VNNI, over whole models in affine4.
+  // Measured in affine4: on Skylake over whole models, and with VNNI on Emerald Rapids.
   static constexpr int kFastRows = 8;
   static constexpr int kMostPackedFastRows = 32;
 

@@ -27,12 +27,21 @@ void round_activations(const float* __restrict x, int64_t spans, std::byte* __re
   }
 }
 
+/// The float step, for one row's dot products with one span.
+template <class Isa>
+PACKMUL_INLINE void add_scaled(typename Isa::I32 dots, const SpanScales& scales, int part,
+                               const SpanHeader& header, typename Isa::F32& sum) {
+  using F32 = typename Isa::F32;
+  sum = Isa::fma(load_vector<F32>(&scales.offset, part), splat<Isa>(header.sum), sum);
+  sum = Isa::fma(__builtin_convertvector(dots, F32),
+                 load_vector<F32>(&scales.scale, part) * header.scale, sum);
+}
+
 /// One span, whose first quad is `FirstQuad` of `block`.
 template <class Isa, int Span, int FirstQuad, int Count, class Decoder>
 PACKMUL_INLINE void add_span(const Decoder& decoder, const std::byte* block,
                              const SpanScales& scales, const std::byte* x, int64_t stride,
                              Sums<Isa, Count>& sums) {
-  using F32 = typename Isa::F32;
   using Dot = typename Isa::template Dot<Decoder::kTop, Span / kQuad>;
   Dot dots[Count][Isa::kParts];
   unroll<Span / kQuad>([&](auto step) PACKMUL_INLINE_LAMBDA {
@@ -55,10 +64,7 @@ PACKMUL_INLINE void add_span(const Decoder& decoder, const std::byte* block,
   PACKMUL_UNROLLED for (int row = 0; row < Count; ++row) {
     const auto* header = reinterpret_cast<const SpanHeader*>(x + row * stride);
     PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
-      F32& sum = sums.at[row][part];
-      sum = Isa::fma(load_vector<F32>(&scales.offset, part), splat<Isa>(header->sum), sum);
-      sum = Isa::fma(__builtin_convertvector(dots[row][part].total(), F32),
-                     load_vector<F32>(&scales.scale, part) * header->scale, sum);
+      add_scaled<Isa>(dots[row][part].total(), scales, part, *header, sums.at[row][part]);
     }
   }
 }
