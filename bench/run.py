@@ -38,6 +38,7 @@ SUITES: dict[str, Callable[[], str]] = {
     "decoding": decoding.against_llama_cpp,
     "starting": decoding.starting_and_sharing,
     "speculation": serving.speculation,
+    "draft": serving.with_a_draft,
     "serving": serving.against_llama_server,
     "serving-memory": serving.memory,
     "generate": models.generate,

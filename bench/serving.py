@@ -20,11 +20,11 @@ from typing import Any
 import numpy as np
 
 import packmul
-import shapes
 from decoding import SMOLLM
 from harness import THREADS
-from packmul._files.sources import resolve
 from report import ratio, table
+
+LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 _STORY = (
     "The lighthouse at Karsund was built in 1874, after a winter in which three ships were lost on "
@@ -81,22 +81,29 @@ def _side_by_side(streams: list[Iterator[packmul.Token]]) -> list[float]:
     return [(len(tokens[0]) - 1) / each for each in seconds]
 
 
-def speculation() -> str:
-    models, lines = {on: packmul.LanguageModel(SMOLLM) for on in (False, True)}, []
+def _gains(plain: packmul.LanguageModel, guessing: packmul.LanguageModel, rounds: int) -> str:
+    lines = []
     for task, (text, target) in _TASKS.items():
         cells, chat = [task], [{"role": "user", "content": text}]
-        # Sampled, so small a model soon strays from what it was to quote.
+        # Sampled, a small model soon strays from what it was to quote.
         for temperature, wanted in ((0, target), (0.7, 0.97)):
-            plain, guessing = [], []
-            for seed in range(9):
+            rates = []
+            for seed in range(rounds):
                 options = {"temperature": temperature, "seed": seed, "max_new_tokens": 128}
-                streams = [m.stream(chat, speculate=on, **options) for on, m in models.items()]
-                rates = _side_by_side(streams)
-                plain.append(rates[0])
-                guessing.append(rates[1])
-            cells += [f"{statistics.median(guessing):.0f}", ratio(_gain(guessing, plain), wanted)]
+                without = plain.stream(chat, speculate=False, **options)
+                rates.append(_side_by_side([without, guessing.stream(chat, **options)]))
+            before, after = map(list, zip(*rates, strict=True))
+            cells += [f"{statistics.median(after):.0f}", ratio(_gain(after, before), wanted)]
         lines.append(cells)
     return table(["Tokens a second", "Greedy", "Gain", "At temperature 0.7", "Gain"], lines)
+
+
+def speculation() -> str:
+    return _gains(packmul.LanguageModel(SMOLLM), packmul.LanguageModel(SMOLLM), 9)
+
+
+def with_a_draft() -> str:
+    return _gains(packmul.LanguageModel(LARGER), packmul.LanguageModel(LARGER, draft=SMOLLM), 3)
 
 
 @contextlib.contextmanager
@@ -169,27 +176,17 @@ def _race(file: Path, tokens: int) -> dict[str, list[float]]:
 
 
 def _quantize(source: Any, file: Path) -> None:
-    flags = ["--layout", "gguf", "--format", "q4_0", "--method", "fit"]
+    flags = ["--layout", "gguf", "--format", "q4_0"]
     command = [sys.executable, "-m", "packmul", "quantize", source, file, *flags]
-    subprocess.run(command, check=True, capture_output=True)
-
-
-def _lend_tokenizer(folder: Path) -> None:
-    """SmolLM2's, with enough more words that every id is one."""
-    tokenizer = json.loads((resolve(SMOLLM) / "tokenizer.json").read_bytes())
-    words = tokenizer["model"]["vocab"]
-    size = json.loads((folder / "config.json").read_bytes())["vocab_size"]
-    words |= {f"word{id}": id for id in range(len(words), size)}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 def against_llama_server() -> str:
     """All read one Q4_0 file. Prompts are random and tokens sampled, so guesses gain little."""
     lines = []
     with tempfile.TemporaryDirectory() as work:
-        shapes.write_floats(shapes.SHAPES["Llama-3.2-1B"], floats := Path(work, "float"))
-        _lend_tokenizer(floats)
-        for name, source, tokens in (("SmolLM2", SMOLLM, 128), ("Llama-3.2-1B", floats, 64)):
+        for source, tokens in ((SMOLLM, 128), (LARGER, 64)):
+            name = source.partition("/")[2]
             _quantize(source, file := Path(work, f"{name}.gguf"))
             rates = _race(file, tokens)
             print(f"{name}, 8 clients against 1: {ratio(_gain(rates['8'], rates['1']), 2.5)}")

@@ -26,23 +26,24 @@ using emulated::Tiles;
 /// products in tile `Set`, activations in `2 + Set` and levels in `4 + Set`. The intrinsics take no
 /// template parameters, and GCC 12's do not say what memory they read.
 template <int Span>
-struct Tiles {
+class Tiles {
+ public:
   PACKMUL_INLINE Tiles() {
-    struct alignas(kCacheLine) Shapes {
-      std::array<uint8_t, 16> palette;
-      std::array<uint16_t, 16> bytes;
-      std::array<uint8_t, 16> rows;
-    };
     static constexpr Shapes kShapes{
         {1},
         {kLineBytes, kLineBytes, Span, Span, kLineBytes, kLineBytes},
         {kTileRows, kTileRows, kTileRows, kTileRows, Span / kQuad, Span / kQuad}};
+    asm volatile("sttilecfg %0" : "=m"(earlier_));
     asm volatile("ldtilecfg %0" ::"m"(kShapes) : "memory");
   }
   Tiles(const Tiles&) = delete;
   Tiles& operator=(const Tiles&) = delete;
-  // Otherwise the system would save them at every switch of threads.
-  PACKMUL_INLINE ~Tiles() { asm volatile("tilerelease" ::: "memory"); }
+  // ggml sets its shapes once for each thread. Unreleased tiles are saved at every switch of
+  // threads.
+  PACKMUL_INLINE ~Tiles() {
+    asm volatile("tilerelease" ::: "memory");
+    if (earlier_.palette[0] != 0) asm volatile("ldtilecfg %0" ::"m"(earlier_));
+  }
 
   template <int Set>
   PACKMUL_INLINE void multiply(const std::byte* x, int64_t stride, const std::byte* levels) {
@@ -61,6 +62,15 @@ struct Tiles {
                  : "=m"(to)
                  : [dots] "i"(Set), [to] "r"(&to), [line] "r"(int64_t{kLineBytes}));
   }
+
+ private:
+  struct alignas(kCacheLine) Shapes {
+    std::array<uint8_t, 16> palette;
+    std::array<uint16_t, 16> bytes;
+    std::array<uint8_t, 16> rows;
+  };
+
+  Shapes earlier_;
 };
 #endif
 
