@@ -155,7 +155,7 @@ def _rate(port: int, clients: int, tokens: int) -> float:
         return clients * tokens / (time.perf_counter() - start)
 
 
-def _race(file: Path, tokens: int) -> dict[str, list[float]]:
+def _race(file: Path, own: Path, tokens: int) -> dict[str, list[float]]:
     model = packmul.LanguageModel(file)
 
     def alone() -> float:
@@ -168,6 +168,8 @@ def _race(file: Path, tokens: int) -> dict[str, list[float]]:
         ours, _ = stack.enter_context(_server(sys.executable, "-m", "packmul", "serve", file))
         runs = {"library": alone, "1": lambda: _rate(ours, 1, tokens)}
         runs["8"] = lambda: _rate(ours, 8, tokens)
+        usual, _ = stack.enter_context(_server(sys.executable, "-m", "packmul", "serve", own))
+        runs["usual 8"] = lambda: _rate(usual, 8, tokens)
         if program := shutil.which("llama-server"):
             theirs, _ = stack.enter_context(_server(program, "-m", file, "-np", 8, "-c", 4096))
             runs["their 1"] = lambda: _rate(theirs, 1, tokens)
@@ -175,28 +177,30 @@ def _race(file: Path, tokens: int) -> dict[str, list[float]]:
         return _in_turns(runs, 7)
 
 
-def _quantize(source: Any, file: Path) -> None:
-    flags = ["--layout", "gguf", "--format", "q4_0"]
-    command = [sys.executable, "-m", "packmul", "quantize", source, file, *flags]
+def _quantize(source: str, out: Path, *flags: str) -> Path:
+    command = [sys.executable, "-m", "packmul", "quantize", source, str(out), *flags]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return out
 
 
 def against_llama_server() -> str:
-    """All read one Q4_0 file. Prompts are random and tokens sampled, so guesses gain little."""
+    """On one Q4_0 file, and ours in affine4 too. Prompts are random, so guesses gain little."""
     lines = []
-    with tempfile.TemporaryDirectory() as work:
-        for source, tokens in ((SMOLLM, 128), (LARGER, 64)):
-            name = source.partition("/")[2]
-            _quantize(source, file := Path(work, f"{name}.gguf"))
-            rates = _race(file, tokens)
-            print(f"{name}, 8 clients against 1: {ratio(_gain(rates['8'], rates['1']), 2.5)}")
-            print(
-                f"{name}, against the library: {ratio(_gain(rates['1'], rates['library']), 0.91)}"
-            )
-            if "their 8" in rates:
-                print(f"{name}, against theirs: {ratio(_gain(rates['8'], rates['their 8']), 1.5)}")
-            lines.append([name, *(f"{statistics.median(each):.3g}" for each in rates.values())])
-    columns = ["`LanguageModel`", "1 client", "8 clients", "llama-server, 1", "llama-server, 8"]
+    for source, tokens in ((SMOLLM, 128), (LARGER, 64)):
+        with tempfile.TemporaryDirectory() as work:
+            file = _quantize(source, Path(work, "a.gguf"), "--layout", "gguf", "--format", "q4_0")
+            rates = _race(file, _quantize(source, Path(work, "own")), tokens)
+        for ours, theirs, target in (
+            ("8", "1", 2.5),
+            ("1", "library", 0.91),
+            ("8", "their 8", 1.5),
+            ("usual 8", "their 8", 1.5),
+        ):
+            if theirs in rates:
+                gain = ratio(_gain(rates[ours], rates[theirs]), target)
+                print(f"{source}, {ours} against {theirs}: {gain}")
+        lines.append([source, *(f"{statistics.median(each):.3g}" for each in rates.values())])
+    columns = ["`LanguageModel`", "1 client", "8", "8, `affine4`", "llama-server, 1", "8"]
     return table(["Tokens a second", *columns[: len(lines[0]) - 1]], lines)
 
 

@@ -109,21 +109,21 @@ void Activations::round_leftovers(const Kernels& kernels, const Matrix& x, int64
   }
 }
 
-void Activations::find_patches(int64_t first, int64_t count, int64_t input,
-                               std::vector<Patch>& patches) const {
+void Activations::find_patches(int64_t first, int64_t count, std::vector<Patch>& patches) const {
   patches.clear();
-  if (patched_.empty()) return;
-  const uint16_t* masks = &patched_[input / kFastChunk];
-  unsigned any = 0;
-  for (int64_t row = first; row < first + count; ++row) any |= masks[row * chunks_];
-  for (; any != 0; any &= any - 1) {
-    const int bit = std::countr_zero(any);
-    bool continues = false;
-    for (int64_t row = first; row < first + count; ++row) {
-      const bool patched = (masks[row * chunks_] >> bit & 1) != 0;
-      if (patched && !continues) patches.push_back({input + bit * kPatch, row, 0});
-      if (patched) ++patches.back().rows;
-      continues = patched;
+  for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+    const uint16_t* masks = &patched_[chunk];
+    unsigned any = 0;
+    for (int64_t row = first; row < first + count; ++row) any |= masks[row * chunks_];
+    for (; any != 0; any &= any - 1) {
+      const int bit = std::countr_zero(any);
+      bool continues = false;
+      for (int64_t row = first; row < first + count; ++row) {
+        const bool patched = (masks[row * chunks_] >> bit & 1) != 0;
+        if (patched && !continues) patches.push_back({chunk * kFastChunk + bit * kPatch, row, 0});
+        if (patched) ++patches.back().rows;
+        continues = patched;
+      }
     }
   }
 }

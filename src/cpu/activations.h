@@ -58,8 +58,8 @@ class Activations {
     return {data_.data() + first * stride_ + bytes_before(input), stride_, count};
   }
 
-  /// The patches among some rows, in the chunk that starts at `input`, in order of input.
-  void find_patches(int64_t first, int64_t count, int64_t input, std::vector<Patch>& patches) const;
+  /// The patches among some rows, in order of input.
+  void find_patches(int64_t first, int64_t count, std::vector<Patch>& patches) const;
 
   Rows leftovers(const Patch& patch) const {
     return {leftovers_.data() + patch.first_row * stride_ + bytes_before(patch.input), stride_,

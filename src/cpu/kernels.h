@@ -75,7 +75,8 @@ struct Rows {
 
 /// Adds each row's products to its line of `sums`, in the order of the inputs. Packed and tile
 /// kernels do the same arithmetic, so which of them ran never shows in a result.
-using Multiply = void(const Weights& weights, Rows x, FloatLine* sums);
+/// Passed by value, `x` would be copied through memory, which stalls the short calls for patches.
+using Multiply = void(const Weights& weights, const Rows& x, FloatLine* sums);
 using Expand = void(const Weights& weights, std::byte* tile);
 
 // Each decoder has kernels that multiply packed codes directly, for a few rows. For more, its codes

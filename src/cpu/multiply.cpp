@@ -76,6 +76,7 @@ class Pass {
     const Task& task;
     int64_t tile;
     int64_t input;
+    std::span<const Patch> patches;
   };
 
   // A few rows wait on memory, so each panel is read straight through. Many rows would not stay in
@@ -85,10 +86,16 @@ class Pass {
     constexpr int64_t kCachedBytes = 256 << 10;  // half of Zen 3's second level
     const bool few = task.segment.rows * rows(task, 0).stride <= kCachedBytes;
     const int64_t together = few ? 1 : task.tiles;
+    std::vector<Patch>& patches = scratch.patches;
+    x_.find_patches(task.segment.first_row, task.segment.rows, patches);
     for (int64_t first = 0; first < task.tiles; first += together) {
+      auto end = patches.begin();
       for (int64_t input = 0; input < geometry_.columns; input += chunk) {
-        x_.find_patches(task.segment.first_row, task.segment.rows, input, scratch.patches);
-        for (int64_t tile = first; tile < first + together; ++tile) visit({task, tile, input});
+        const auto begin = end;
+        while (end != patches.end() && end->input < input + chunk) ++end;
+        for (int64_t tile = first; tile < first + together; ++tile) {
+          visit({task, tile, input, {begin, end}});
+        }
       }
     }
   }
@@ -98,12 +105,11 @@ class Pass {
              Scratch& scratch) const {
     FloatLine* sums = at.task.sums(scratch, at.tile);
     kernel(weights, rows(at.task, at.input), sums);
-    for (const Patch& patch : scratch.patches) {
+    for (const Patch& patch : at.patches) {
       const int64_t skipped = patch.input - at.input;
-      Weights part = weights;
-      part.lines += skipped / kBlock * bits * kLineBytes;
-      part.scales += whole_spans(skipped, weights.span);
-      part.depth = std::min<int64_t>(kPatch, weights.depth - skipped);
+      const Weights part{weights.lines + skipped / kBlock * bits * kLineBytes,
+                         weights.scales + whole_spans(skipped, weights.span), weights.tables,
+                         weights.span, std::min<int64_t>(kPatch, weights.depth - skipped)};
       kernel(part, x_.leftovers(patch), sums + (patch.first_row - at.task.segment.first_row));
     }
   }

@@ -1,5 +1,5 @@
-// Each thread's working memory. It holds at most a row of activations, and never grows with a
-// weight.
+// Each thread's working memory. Beyond a fixed part, it holds a row of activations and a task's
+// patches, and never grows with a weight.
 #pragma once
 
 #include <array>

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "base/memory.h"
+#include "format/floats.h"
 
 namespace packmul::detail::lm {
 namespace {
@@ -52,6 +53,31 @@ int64_t find_greatest(const cpu::LayerKernels& kernels, std::span<const float> l
   return std::find(logits.begin() + where, logits.end(), best) - logits.begin();
 }
 
+// Calls `visit(id)`, in order, for at least those whose value is `floor()` or more.
+template <class Floor, class Visit>
+void scan(const cpu::LayerKernels& kernels, std::span<const float> values, const Floor& floor,
+          const Visit& visit) {
+  for (int64_t first = 0; first < std::ssize(values); first += kScanBlock) {
+    const int64_t end = std::min(first + kScanBlock, std::ssize(values));
+    if (kernels.greatest(&values[first], end - first) < floor()) continue;
+    for (int64_t id = first; id < end; ++id) visit(id);
+  }
+}
+
+// Where k is the size of `heap`.
+float kth_greatest(const cpu::LayerKernels& kernels, std::span<const float> logits,
+                   std::span<float> heap) {
+  std::fill(heap.begin(), heap.end(), kLeast);
+  const auto least = [&] { return heap.front(); };
+  scan(kernels, logits, least, [&](int64_t id) {
+    if (logits[id] <= least()) return;
+    std::pop_heap(heap.begin(), heap.end(), std::greater());
+    heap.back() = logits[id];
+    std::push_heap(heap.begin(), heap.end(), std::greater());
+  });
+  return least();
+}
+
 // The least of the greatest `weights` that together reach `wanted`. It reorders them.
 float least_of_nucleus(std::span<float> weights, double wanted) {
   while (weights.size() > 1) {
@@ -82,8 +108,7 @@ int32_t choose_token(const cpu::LayerKernels& kernels, std::span<float> logits,
   if (likeliest == kNoToken || std::isinf(gain)) return static_cast<int32_t>(likeliest);
 
   if (sampling.top_k > 0 && sampling.top_k < count) {
-    const float kth = *std::prev(std::partial_sort_copy(logits.begin(), logits.end(), spare,
-                                                        spare + sampling.top_k, std::greater()));
+    const float kth = kth_greatest(kernels, logits, {spare, static_cast<size_t>(sampling.top_k)});
     for (float& logit : logits) logit = logit < kth ? kLeast : logit;
   }
   // From here on they are weights, of which the greatest is 1.
@@ -98,16 +123,20 @@ int32_t choose_token(const cpu::LayerKernels& kernels, std::span<float> logits,
   }
 
   // The draw walks the tokens in order of id, so it does not depend on how ties were sorted.
-  const auto kept = [&](float weight) { return weight >= least ? weight : 0.0F; };
+  const auto floor = [&] { return std::max(least, std::numeric_limits<float>::min()); };
+  const auto kept = [&](int64_t id) { return logits[id] >= least ? logits[id] : 0.0F; };
   total = 0;
-  for (const float weight : logits) total += kept(weight);
+  scan(kernels, logits, floor, [&](int64_t id) { total += kept(id); });
   const double target = draw(sampling.seed, history.size()) * total;
   double passed = 0;
-  for (int64_t id = 0; id < count; ++id) {
-    passed += kept(logits[id]);
-    if (passed > target) return static_cast<int32_t>(id);
-  }
-  return static_cast<int32_t>(likeliest);
+  int64_t chosen = kNoToken;
+  scan(
+      kernels, logits, [&] { return chosen == kNoToken ? floor() : kInfinity; },
+      [&](int64_t id) {
+        passed += kept(id);
+        if (passed > target && chosen == kNoToken) chosen = id;
+      });
+  return static_cast<int32_t>(chosen == kNoToken ? likeliest : chosen);
 }
 
 int32_t choose_and_score(const cpu::LayerKernels& kernels, std::span<float> logits,

@@ -112,7 +112,7 @@ template <int Span>
 }
 
 template <int Span>
-void multiply_tiles(const Weights& weights, Rows x, FloatLine* lines) {
+void multiply_tiles(const Weights& weights, const Rows& x, FloatLine* lines) {
   const int64_t whole = x.count / kTileRows * kTileRows;
   if (whole > 0) {
     Tiles<Span> tiles;

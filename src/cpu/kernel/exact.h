@@ -32,7 +32,7 @@ PACKMUL_INLINE void for_each_weight(const Weights& weights, const Visit& visit) 
 }
 
 template <class Isa, class Decoder>
-void multiply_exact_packed(const Weights& weights, Rows x, FloatLine* lines) {
+void multiply_exact_packed(const Weights& weights, const Rows& x, FloatLine* lines) {
   for (int64_t row = 0; row < x.count; ++row) {
     const auto* inputs = reinterpret_cast<const float*>(x.data + row * x.stride);
     Sums<Isa, 1> sums(lines + row);
@@ -76,7 +76,7 @@ template <class Isa, int Count>
 }
 
 template <class Isa>
-void multiply_floats(const Weights& weights, Rows x, FloatLine* lines) {
+void multiply_floats(const Weights& weights, const Rows& x, FloatLine* lines) {
   for_each_row_tile<Isa::kFloatRows, Isa::kFloatRows>(x.count, [&](auto count, int64_t first) {
     multiply_float_rows<Isa, count>(weights, x.data + first * x.stride, x.stride, lines + first);
   });

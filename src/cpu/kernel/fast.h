@@ -88,7 +88,7 @@ template <class Isa, class Decoder, int Span, int Count>
 }
 
 template <class Isa, class Decoder, int Span>
-void multiply_fast(const Weights& weights, Rows x, FloatLine* lines) {
+void multiply_fast(const Weights& weights, const Rows& x, FloatLine* lines) {
   // Each height is built for every decoder and span, so there are few of them.
   for_each_row_tile<Isa::kFastRows, std::min(Isa::kFastRows, 4)>(
       x.count, [&](auto count, int64_t first) {
