@@ -37,16 +37,16 @@ struct NewToken {
 struct Job {
   int64_t length() const { return std::ssize(tokens); }
   /// Whether all that it has left to read is its newest token.
-  bool is_decoding() const { return caches && caches->main.cached() + 1 == length(); }
+  bool is_decoding() const { return caches.main.cached() + 1 == length(); }
 
   int64_t id;
   Order order;
   /// The prompt, which is moved here, and the tokens made since.
   std::vector<int32_t> tokens;
   int64_t prompt_length;
+  /// Empty while it waits.
+  Caches caches;
   int64_t reused = 0;
-  /// Only while it runs.
-  std::optional<Caches> caches = std::nullopt;
   Guesses guesses = {};
 
   // Within a step: how many rows it has, where its logits start, and what came of them.

@@ -16,7 +16,7 @@ struct Caches {
   void truncate(int64_t length);
 
   Sequence main;
-  std::optional<Sequence> draft;
+  std::optional<Sequence> draft = std::nullopt;
 };
 
 /// Of the pages that they hold, each counted once however many share it.

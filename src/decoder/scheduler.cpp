@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::string_view kOp = "scheduler";
 
-int64_t unread(const Job& job) { return job.length() - job.caches.value().main.cached(); }
+int64_t unread(const Job& job) { return job.length() - job.caches.main.cached(); }
 
 }  // namespace
 
@@ -47,7 +47,8 @@ int64_t Scheduler::add(Order order) {
   check_tokens(order.prompt, model_->vocabulary());
   check_sampling(order.sampling);
   std::vector<int32_t> tokens = std::exchange(order.prompt, {});
-  waiting_.push_back({next_id_, std::move(order), std::move(tokens), length});
+  waiting_.push_back(
+      {next_id_, std::move(order), std::move(tokens), length, {Sequence(model_->shape)}});
   return next_id_++;
 }
 
@@ -63,7 +64,7 @@ void Scheduler::cancel(int64_t job) {
 }
 
 Scheduler::Jobs::iterator Scheduler::retire(Jobs::iterator job) {
-  Caches caches = std::move(job->caches.value());
+  Caches caches = std::move(job->caches);
   const auto next = running_.erase(job);
   is_full_ = false;
   prefixes_.keep(std::move(caches));
@@ -72,7 +73,7 @@ Scheduler::Jobs::iterator Scheduler::retire(Jobs::iterator job) {
 
 std::vector<const Caches*> Scheduler::running_caches() const {
   std::vector<const Caches*> all;
-  for (const Job& job : running_) all.push_back(&job.caches.value());
+  for (const Job& job : running_) all.push_back(&job.caches);
   return all;
 }
 
@@ -84,7 +85,7 @@ int64_t Scheduler::cache_bytes() const {
 
 // Gives the caches all of the job's tokens, and so the pages for them.
 void Scheduler::catch_up(Job& job) const {
-  Caches& caches = job.caches.value();
+  Caches& caches = job.caches;
   const std::span<const int32_t> tokens = job.tokens;
   caches.main.extend(tokens.subspan(caches.main.length()));
   if (!draft_ || !job.order.speculate || job.length() + kMostGuesses > draft_->model.context) {
@@ -107,7 +108,7 @@ bool Scheduler::fit_in_memory() {
   while (bytes_of(running_caches()) > limits_.cache_bytes) {
     waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
     is_full_ = true;
-    prefixes_.keep(std::exchange(waiting_.front().caches, std::nullopt).value());
+    prefixes_.keep(std::exchange(waiting_.front().caches, Caches{Sequence(model_->shape)}));
   }
   while (cache_bytes() > limits_.cache_bytes) prefixes_.drop_a_page();
   return running_.size() == before;
@@ -119,7 +120,7 @@ bool Scheduler::is_being_read(const Job& job) const {
   constexpr int64_t kWorthWaiting = 32;
   return std::any_of(running_.begin(), running_.end(), [&](const Job& other) {
     if (unread(other) < kWorthWaiting) return false;
-    const Sequence& sequence = other.caches.value().main;
+    const Sequence& sequence = other.caches.main;
     const int64_t shared = sequence.of_use_to(job.tokens) - sequence.cached();
     return shared >= kWorthWaiting && 2 * shared >= unread(other);
   });
@@ -130,9 +131,10 @@ void Scheduler::admit() {
   while (next != waiting_.end() && !is_full_ && std::ssize(running_) < limits_.running) {
     const auto job = next++;
     if (is_being_read(*job)) continue;
-    job->caches = prefixes_.start_for(job->tokens, running_caches())
-                      .value_or(Caches{Sequence(model_->shape), std::nullopt});
-    if (job->length() == job->prompt_length) job->reused = job->caches->main.length();
+    if (auto start = prefixes_.start_for(job->tokens, running_caches())) {
+      job->caches = std::move(*start);
+    }
+    if (job->length() == job->prompt_length) job->reused = job->caches.main.length();
     running_.splice(running_.end(), waiting_, job);
     catch_up(*job);
     if (!fit_in_memory()) return;
@@ -175,7 +177,7 @@ std::vector<NewToken> Scheduler::step() {
     with_crew([&] { run(*work); });
   } catch (...) {
     // The last token is read again, since its logits are lost.
-    for (Job& job : running_) job.caches.value().truncate(job.length() - 1);
+    for (Job& job : running_) job.caches.truncate(job.length() - 1);
     throw;
   }
   return settle();
@@ -197,7 +199,7 @@ void Scheduler::run(Engine::Workspace& work) {
   int64_t outputs = 0;
   for (Job& job : running_) {
     if (job.rows == 0) continue;
-    Sequence& sequence = job.caches.value().main;
+    Sequence& sequence = job.caches.main;
     const int64_t end = sequence.cached() + job.rows;
     const int64_t wanted = std::max<int64_t>(end + 1 - job.length(), 0);
     if (wanted > 1) sequence.extend(job.guesses.tokens().first(wanted - 1));
@@ -217,7 +219,7 @@ void Scheduler::run(Engine::Workspace& work) {
 // Takes the job's rows of logits in turn, for as long as each followed the true tokens.
 void Scheduler::choose(const cpu::LayerKernels& kernels, float* logits, Job& job) const {
   const Order& order = job.order;
-  const std::span<const int32_t> read = job.caches.value().main.tokens();
+  const std::span<const int32_t> read = job.caches.main.tokens();
   const int64_t width = model_->vocabulary();
   logits += job.first_output * width;
   for (int64_t length = job.length();; ++length, logits += width) {
@@ -254,7 +256,7 @@ std::vector<NewToken> Scheduler::settle() {
       continue;
     }
     job->guesses.learn(std::span(job->tokens).subspan(before));
-    job->caches.value().truncate(job->length() - 1);
+    job->caches.truncate(job->length() - 1);
     job = all.back().finish == Finish::kNotYet ? std::next(job) : retire(job);
   }
   return all;

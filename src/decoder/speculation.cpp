@@ -30,26 +30,32 @@ int64_t room_for_guesses(const Job& job, const Model& model) {
   const int64_t length = job.length();
   int64_t end = std::min({job.prompt_length + job.order.most_new_tokens - 1, model.context,
                           round_up(length, cpu::kPagePositions), length + kMostGuesses});
-  if (const Sequence& main = job.caches->main; !main.is_long()) {
+  if (const Sequence& main = job.caches.main; !main.is_long()) {
     end = std::min(end, main.shape().longest_short);
   }
   return end - length;
 }
 
+struct Drafting {
+  Job* job;
+  Sequence* draft;
+};
+
 // One step of the draft model. Each job that it has caught up with gets a guess.
 double draft_once(const Speculation& speculation, Engine::Workspace& work,
-                  std::span<Job* const> jobs) {
+                  std::span<const Drafting> jobs) {
   const auto start = std::chrono::steady_clock::now();
-  std::vector<Job*> guessing;
+  std::vector<Drafting> guessing;
   int64_t rows = 0;
   work.requests.clear();
-  for (Job* job : jobs) {
-    Sequence& draft = job->caches->draft.value();
-    if (job->guesses.are_drafted()) draft.extend(job->guesses.tokens().last(1));
+  for (const Drafting& each : jobs) {
+    const Guesses& guesses = each.job->guesses;
+    Sequence& draft = *each.draft;
+    if (guesses.are_drafted()) draft.extend(guesses.tokens().last(1));
     const int64_t end = std::min(draft.length(), draft.cached() + speculation.draft_rows);
     work.requests.push_back({&draft, end, end == draft.length() ? 1 : 0});
     rows += end - draft.cached();
-    if (end == draft.length()) guessing.push_back(job);
+    if (end == draft.length()) guessing.push_back(each);
   }
   // The models' tables may be padded to different sizes.
   const int64_t stride = speculation.draft->vocabulary();
@@ -59,11 +65,11 @@ double draft_once(const Speculation& speculation, Engine::Workspace& work,
 
   const cpu::LayerKernels& kernels = work.step.kernels().layers;
   parallel_for(std::ssize(guessing), [&](int64_t i) {
-    Job& job = *guessing[i];
+    Job& job = *guessing[i].job;
     std::vector<Scored> scores;
     // With the model's own draw, it tends to the model's own token.
     const int32_t token =
-        choose_and_score(kernels, {logits + i * stride, width}, job.caches->draft.value().tokens(),
+        choose_and_score(kernels, {logits + i * stride, width}, guessing[i].draft->tokens(),
                          job.order.sampling, 0, scores);
     if (token == kNoToken) return;
     if (!job.guesses.are_drafted()) job.guesses.clear();
@@ -81,28 +87,31 @@ double draft_once(const Speculation& speculation, Engine::Workspace& work,
 double run_draft(const Speculation& speculation, std::span<Job* const> all, Forecast forecast) {
   const Engine::Loan work = speculation.draft->borrow();
   const double per_row = speculation.pace.per_row();
-  std::vector<Job*> jobs;
+  std::vector<Drafting> jobs;
   for (Job* job : all) {
     const Guesses& guesses = job->guesses;
     const bool has_better = guesses.size() > 0 && guesses.chance(1) >= guesses.chance_of_draft();
-    if (job->caches->draft && !has_better) jobs.push_back(job);
+    if (auto& draft = job->caches.draft; draft && !has_better) jobs.push_back({job, &*draft});
   }
   work->pace.note_unused();
   double spent = 0;
   for (int64_t made = 0; !jobs.empty(); ++made) {
     const double steps = work->pace.is_known() ? work->pace.seconds(std::ssize(jobs)) : 0;
     const double each = steps * speculation.pace.seconds(1) / static_cast<double>(jobs.size());
-    std::erase_if(jobs, [&](const Job* job) {
-      const Guesses& guesses = job->guesses;
+    std::erase_if(jobs, [&](const Drafting& drafting) {
+      const Guesses& guesses = drafting.job->guesses;
       const bool stalled = made > 0 && (!guesses.are_drafted() || guesses.size() < made);
-      return stalled || made == room_for_guesses(*job, speculation.model.model) ||
+      return stalled || made == room_for_guesses(*drafting.job, speculation.model.model) ||
              !forecast.gains_by(guesses.chance(made) * guesses.chance_of_draft(), per_row + each);
     });
     if (jobs.empty()) break;
     const double seconds = draft_once(speculation, *work, jobs);
     spent += seconds;
     forecast.add(0, seconds);
-    for (const Job* job : jobs) forecast.add(job->guesses.chance(job->guesses.size()), per_row);
+    for (const Drafting& drafting : jobs) {
+      const Guesses& guesses = drafting.job->guesses;
+      forecast.add(guesses.chance(guesses.size()), per_row);
+    }
   }
   return spent;
 }

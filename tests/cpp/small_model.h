@@ -119,10 +119,11 @@ class SmallModel {
       std::vector<float> up;
       if (const auto& adapter = linear.adapter) {
         const std::vector<float> down = to_floats(adapter->down);
+        const double scale = adapter->scale;
         up = to_floats(adapter->up);
         for (int64_t i = 0, rank = adapter->up.shape.back(); i < rank; ++i) {
           const float* row = &down[(std::max<int64_t>(expert, 0) * rank + i) * inputs];
-          lowered.push_back(adapter->scale * std::inner_product(x.begin(), x.end(), row, 0.0));
+          lowered.push_back(scale * std::inner_product(x.begin(), x.end(), row, 0.0));
         }
       }
       for (int64_t o = first; o < first + outputs; ++o) {
