@@ -135,4 +135,5 @@ def test_llama_cpp_chats_with_a_real_model(tmp_path):
         "<|im_start|>user\nHi<|im_end|>",
         Path(__file__).read_text(),
     ):
-        assert lm._encode(text, 8000).tolist() == peer.tokenize(text.encode(), special=True), text
+        ids = lm._model.encode(text, 8000).tolist()
+        assert ids == peer.tokenize(text.encode(), special=True), text

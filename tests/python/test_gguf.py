@@ -136,12 +136,12 @@ def test_a_file_alone_has_the_tokenizer_and_the_template(pieces, tmp_path, cli):
     cli("quantize", source, file, "--layout", "gguf")
     lm, floats = packmul.LanguageModel(file), packmul.LanguageModel(source)
     for text in gguf_files.TEXTS:
-        assert lm._encode(text, 999).tolist() == original.encode(text).ids, text
+        assert lm._model.encode(text, 999).tolist() == original.encode(text).ids, text
         if "<s>" not in text:
-            assert lm._tokenizer.decode(original.encode(text).ids) == text
+            assert lm._model.tokenizer.decode(original.encode(text).ids) == text
     chat = [{"role": "user", "content": "the cat"}]
-    assert np.array_equal(lm._encode(chat, 999), floats._encode(chat, 999))
-    assert lm._end_tokens == {2}
+    assert np.array_equal(lm._model.encode(chat, 999), floats._model.encode(chat, 999))
+    assert set(lm._model._end_tokens) == {2}
     printed = cli("generate", file, "--prompt", "the cat", "--quiet", "--max-new-tokens", 5)
     assert printed == lm.generate(chat, max_new_tokens=5).text + "\n"
     summary = json.loads(cli("eval", file, "--reference", source, "--max-tokens", 64, "--json"))
