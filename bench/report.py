@@ -4,9 +4,12 @@ import importlib.metadata
 from collections.abc import Iterable, Sequence
 
 
+def table_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(map(table_row, [header, ["---"] * len(header), *rows]))
 
 
 def ratio(value: float, target: float | None = None) -> str:

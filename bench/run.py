@@ -1,5 +1,5 @@
-"""The benchmarks. With no arguments it runs them all. Each prints a table, and keeps it and any
-plot in build/bench/.
+"""The CPU's benchmarks. With no arguments it runs them all. Each prints a table, and keeps it and
+any plot in build/bench/.
 
 Targets live here, in brackets beside what is measured. A missed one is marked, and is not a
 failure: times on a shared machine move too much for that.
@@ -9,7 +9,6 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-import cuda_kernels
 import decoding
 import grouped
 import harness
@@ -46,7 +45,6 @@ SUITES: dict[str, Callable[[], str]] = {
     "quantize": quantizing.against_peers,
     "grouped": grouped.against_torch,
     "size": size.large_checkpoints,
-    "cuda": cuda_kernels.against_torch,
     "search-errors": quality.weight_errors,
     "search-speed": quantizing.searching,
     "search-formats": quality.every_format,
@@ -57,7 +55,7 @@ SUITES: dict[str, Callable[[], str]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}")
-    names = parser.parse_args().suites or [name for name in SUITES if name != "cuda"]
+    names = parser.parse_args().suites or list(SUITES)
     if unknown := set(names) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}")
     machine = f"{harness.cpu_name()}, {harness.THREADS} threads, {packmul.available_isas()[0]}"
