@@ -199,7 +199,14 @@ void bind_gpu(nb::module_& m) {
   bind_rounding(type);
   bind_operations(type);
   bind_grouped(type);
-  m.def("force_gpu_kernel", &gpu::force_route, "name"_a);
+  m.def(
+      "force_gpu_kernel",
+      [](std::string_view name, int rows, int threads, int together, int slices, int64_t panel,
+         bool warpgroups) {
+        gpu::force_route({gpu::route_named(name), rows, threads, together, slices, panel, !warpgroups});
+      },
+      "name"_a, "rows"_a = 0, "threads"_a = 0, "together"_a = 0, "slices"_a = 0, "panel"_a = 0,
+      "warpgroups"_a = true);
   m.def(
       "compile_cuda",
       [](const std::string& name, const std::string& source, int capability) {

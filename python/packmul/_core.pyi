@@ -158,7 +158,15 @@ class Gpu:
     gmm: Callable[..., None]
     tgmm: Callable[..., None]
 
-def force_gpu_kernel(name: str) -> None: ...
+def force_gpu_kernel(
+    name: str,
+    rows: int = 0,
+    threads: int = 0,
+    together: int = 0,
+    slices: int = 0,
+    panel: int = 0,
+    warpgroups: bool = True,
+) -> None: ...
 def compile_cuda(name: str, source: str, capability: int) -> bytes: ...
 def find_format(name: str) -> Format: ...
 def formats() -> list[Format]: ...

@@ -15,8 +15,11 @@ using Status = int;
 using Handle = void*;
 using Address = unsigned long long;
 
+inline constexpr int kMultiprocessors = 16;
 inline constexpr int kMajorCapability = 75;
 inline constexpr int kMinorCapability = 76;
+inline constexpr int kSharedBytesEach = 81;
+inline constexpr int kMostDynamicSharedBytes = 8;
 inline constexpr unsigned kPortableAndMapped = 0x01 | 0x02;
 inline constexpr int kNotCapturing = 0;
 
@@ -33,6 +36,7 @@ struct Driver {
   Status (*cuCtxPopCurrent_v2)(Handle*) = library["cuCtxPopCurrent_v2"];
   Status (*cuModuleLoadData)(Handle*, const void*) = library["cuModuleLoadData"];
   Status (*cuModuleGetFunction)(Handle*, Handle, const char*) = library["cuModuleGetFunction"];
+  Status (*cuFuncSetAttribute)(Handle, int, int) = library["cuFuncSetAttribute"];
   Status (*cuLaunchKernel)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                            unsigned, Handle, void**, void**) = library["cuLaunchKernel"];
   Status (*cuStreamSynchronize)(Handle) = library["cuStreamSynchronize"];

@@ -19,6 +19,35 @@ void write_square(SourceWriter& out, const Variant& /*variant*/) {
   out.include("cuda/kernel/square.h");
 }
 
+// sums += weights x slab, for a warpgroup's 64 outputs and all of a block's rows.
+void write_start_product(SourceWriter& out, const Variant& variant) {
+  const int count = variant.rows / 2;
+  const char* type = variant.dtype == DType::kFloat16 ? ".f16" : ".bf16";
+  std::string places;
+  std::string sums;
+  for (int i = 0; i < count; ++i) {
+    places += concat(i > 0 ? ", %" : "%", i);
+    sums += concat(i > 0 ? ", " : "", "\"+f\"(sums[", i / 4, "].at[", i % 4, "])");
+  }
+  out.line("INLINE void start_product(Fragment* sums, const Words& weights, uint64_t slab) {");
+  out.line("  asm volatile(\"wgmma.mma_async.sync.aligned.m64n", variant.rows, "k16.f32", type, type,
+           " {", places, "}, {%", count, ", %", count + 1, ", %", count + 2, ", %", count + 3, "}, %",
+           count + 4, ", 1, 1, 1, ", int{variant.staging.left_across}, ";\"");
+  out.line("    : ", sums);
+  out.line(R"(    : "r"(weights.at[0]), "r"(weights.at[1]), "r"(weights.at[2]), "r"(weights.at[3]),)");
+  out.line(R"(      "l"(slab) : "memory");)", "\n}");
+}
+
+void write_staging(SourceWriter& out, const Variant& variant) {
+  const gpu::Staging& staging = variant.staging;
+  out.constant("kSharedBytes", staging.shared_bytes);
+  out.constant("kLeftAcross", staging.left_across);
+  out.constant("kAcross", staging.right_across);
+  out.include(variant.format != nullptr ? "cuda/kernel/packed_factor.h" : "cuda/kernel/plain_factor.h");
+  if (staging.warpgroups) write_start_product(out, variant);
+  out.include(staging.warpgroups ? "cuda/kernel/warpgroups.h" : "cuda/kernel/warps.h");
+}
+
 // What cuda/kernel/encoding.h needs.
 void write_encoding(SourceWriter& out, const Variant& variant) {
   const Format& format = format_of(variant);
@@ -52,7 +81,9 @@ constexpr std::array kKernels{
     Kernel{Kind::kDecode, "gpu/kernel/decode.h", 128, "rw"},
     Kernel{Kind::kEmbedding, "gpu/kernel/embedding.h", 128, "rrww"},
     Kernel{Kind::kFragments, "cuda/kernel/fragments.h", 256, "rrwrr"},
-    Kernel{Kind::kFinish, "cuda/kernel/finish.h", 256, "rwr"},
+    Kernel{Kind::kStages, "cuda/kernel/stages.h", 128, "rrwrr", write_staging},
+    Kernel{Kind::kFinish, "cuda/kernel/finish.h", 128, "rwr"},
+    Kernel{Kind::kReorder, "cuda/kernel/reorder.h", 256, "rrw"},
     Kernel{Kind::kEncode, "cuda/kernel/encode.h", 128, "rwwrw", write_encoder},
     Kernel{Kind::kBrevitasGradient, "cuda/kernel/brevitas_gradient.h", 64, "rrww", write_encoder},
     Kernel{Kind::kPack, "cuda/kernel/pack.h", 128, "rw"},
@@ -62,7 +93,7 @@ constexpr std::array kKernels{
 
 void write_entry(SourceWriter& out, const Variant& variant, const Kernel& kernel) {
   // Up to 16 rows wait on memory, so their registers must leave room for a second block.
-  const int blocks = variant.kind == Kind::kFragments && variant.rows <= 16 ? 2 : 1;
+  const int blocks = variant.kind == Kind::kFragments && variant.rows <= 16 ? 2 : std::max(variant.staging.together, 1);
   out.line("extern \"C\" __global__ void __launch_bounds__(packmul::kThreads, ", blocks, ") ",
            variant.name(), "(");
   out.line("    const __grid_constant__ packmul::Arguments arguments,");
@@ -72,7 +103,12 @@ void write_entry(SourceWriter& out, const Variant& variant, const Kernel& kernel
              i, i < kernel.buffers.size() ? "," : ") {");
     passed += concat(", buffer", i);
   }
-  out.line("  __shared__ packmul::Shared shared;");
+  if (variant.staging.shared_bytes > 0) {
+    out.line("  extern __shared__ __align__(1024) uint8_t given[];");
+    out.line("  auto& shared = *reinterpret_cast<packmul::Shared*>(given);");
+  } else {
+    out.line("  __shared__ packmul::Shared shared;");
+  }
   out.line("  const packmul::Thread self = {blockIdx.x, int(threadIdx.x), int(threadIdx.x / 32)};");
   out.line("  packmul::run(self, shared, arguments", passed, ");\n}");
 }

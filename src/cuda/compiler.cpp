@@ -48,7 +48,8 @@ std::string compile(const std::string& name, const std::string& source, int capa
   // For a GPU newer than NVRTC, the driver finishes the job from PTX.
   const int target = nearest_target(capability, name);
   const bool native = target == capability;
-  const std::string architecture = concat(native ? "sm_" : "compute_", target);
+  const std::string architecture =
+      concat(native ? "sm_" : "compute_", target, capability == kHopper ? "a" : "");
   const std::string chosen = "--gpu-architecture=" + architecture;
   // Matching the CPU bit for bit means that a product and a sum must round separately.
   const std::vector<const char*> options{chosen.c_str(), "--std=c++20",

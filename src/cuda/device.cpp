@@ -61,23 +61,32 @@ Device::Device(int index) : index_(index) {
   check(api.cuDeviceGetCount(&count), "cuDeviceGetCount");
   if (index < 0 || index >= count) fail("cuda", "there is no device ", index, " among the ", count);
   int device = 0;
-  int major = 0;
-  int minor = 0;
   check(api.cuDeviceGet(&device, index), "cuDeviceGet");
-  check(api.cuDeviceGetAttribute(&major, kMajorCapability, device), "cuDeviceGetAttribute");
-  check(api.cuDeviceGetAttribute(&minor, kMinorCapability, device), "cuDeviceGetAttribute");
+  const auto attribute = [&](int which) {
+    int value = 0;
+    check(api.cuDeviceGetAttribute(&value, which, device), "cuDeviceGetAttribute");
+    return value;
+  };
+  const int major = attribute(kMajorCapability);
+  const int minor = attribute(kMinorCapability);
   capability_ = 10 * major + minor;
+  processor_ = {attribute(kMultiprocessors), attribute(kSharedBytesEach), capability_ == kHopper};
   if (capability_ < kOldestCapability) {
     fail<DeviceError>("cuda", "packmul needs compute capability 8.0 (Ampere) or later, but device ",
                       index, " has ", major, ".", minor, "; run on the CPU instead");
   }
   check(api.cuDevicePrimaryCtxRetain(&context_, device), "cuDevicePrimaryCtxRetain");
+}
 
-  const Scope scope(*this);
-  void* word = nullptr;
-  check(api.cuMemHostAlloc(&word, sizeof(int32_t), kPortableAndMapped), "cuMemHostAlloc");
-  check(api.cuMemHostGetDevicePointer_v2(&fault_address_, word, 0), "cuMemHostGetDevicePointer");
-  fault_ = new (word) int32_t{0};
+void Device::make_fault_word() {
+  std::call_once(fault_made_, [this] {
+    void* word = nullptr;
+    Address address = 0;
+    check(driver().cuMemHostAlloc(&word, sizeof(int32_t), kPortableAndMapped), "cuMemHostAlloc");
+    check(driver().cuMemHostGetDevicePointer_v2(&address, word, 0), "cuMemHostGetDevicePointer");
+    fault_address_ = address;
+    fault_ = new (word) int32_t{0};
+  });
 }
 
 Device::Scope::Scope(const Device& device) {
@@ -91,8 +100,9 @@ Device::Scope::~Scope() {
 }
 
 void Device::raise_fault() const {
-  if (__atomic_load_n(fault_, __ATOMIC_RELAXED) == 0) return;
-  const int32_t fault = __atomic_exchange_n(fault_, 0, __ATOMIC_RELAXED);
+  int32_t* word = fault_;
+  if (word == nullptr || __atomic_load_n(word, __ATOMIC_RELAXED) == 0) return;
+  const int32_t fault = __atomic_exchange_n(word, 0, __ATOMIC_RELAXED);
   if (fault == 0) return;
   const char* what =
       fault == gpu::kBadGroupSizes
@@ -112,6 +122,9 @@ Handle Device::function(const gpu::Variant& variant) {
   Handle function = nullptr;
   check(driver().cuModuleLoadData(&module, image.c_str()), "loading " + name);
   check(driver().cuModuleGetFunction(&function, module, name.c_str()), "finding " + name);
+  if (const int bytes = variant.staging.shared_bytes; bytes > 0) {
+    check(driver().cuFuncSetAttribute(function, kMostDynamicSharedBytes, bytes), "preparing " + name);
+  }
   return functions_[variant] = function;
 }
 

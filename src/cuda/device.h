@@ -1,6 +1,7 @@
 // What is kept for each GPU for the life of the process.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <string_view>
@@ -33,15 +34,18 @@ class Device {
     ~Scope();
   };
 
+  gpu::Processor processor() const { return processor_; }
   gpu::Trusted& trusted() { return trusted_; }
 
-  /// Host memory that kernels can write, so that reading it waits for nothing.
+  /// Host memory that kernels can write, so that reading it waits for nothing. Null until made.
   void* fault_word() const { return pointer_to(fault_address_); }
   /// Throws what a kernel has reported there, once.
   void raise_fault() const;
 
   // The rest need a `Scope`.
 
+  /// No stream may be being captured.
+  void make_fault_word();
   Handle function(const gpu::Variant& variant);
 
   static constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;  // NVIDIA's advice for Hopper
@@ -54,8 +58,10 @@ class Device {
   int index_;
   int capability_ = 0;
   Handle context_ = nullptr;
-  int32_t* fault_ = nullptr;
-  Address fault_address_ = 0;
+  gpu::Processor processor_;
+  std::once_flag fault_made_;
+  std::atomic<int32_t*> fault_ = nullptr;
+  std::atomic<Address> fault_address_ = 0;
   gpu::Trusted trusted_;
   std::mutex functions_mutex_;
   std::map<gpu::Variant, Handle> functions_;

@@ -51,7 +51,7 @@ void StreamQueue::launch(const gpu::Launch& launch) {
     arguments.push_back(static_cast<const void*>(&buffer));
   const Status status = driver().cuLaunchKernel(
       device_.function(launch.variant), static_cast<unsigned>(launch.blocks), 1, 1,
-      backend()[launch.variant.kind].threads, 1, 1, 0, stream_.handle,
+      backend().threads(launch.variant), 1, 1, launch.variant.staging.shared_bytes, stream_.handle,
       const_cast<void**>(arguments.data()),
       nullptr);  // NOLINT(*-const-cast)
   if (status != 0) check(status, "launching " + launch.variant.name());
@@ -76,6 +76,14 @@ void StreamQueue::check_can_wait(std::string_view op, std::string_view why) {
     fail<DeviceError>(op, "this can't be captured in a CUDA graph now, because it has to ", why,
                       "; make the same call once before capturing, or keep it out of the graph");
   }
+}
+
+void* StreamQueue::fault_word() {
+  if (device_.fault_word() == nullptr) {
+    check_can_wait("cuda", "allocate memory on the host");
+    device_.make_fault_word();
+  }
+  return device_.fault_word();
 }
 
 void StreamQueue::finish() {

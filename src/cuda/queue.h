@@ -17,6 +17,7 @@ class StreamQueue final : public gpu::Queue {
   ~StreamQueue() override;
 
   const gpu::Backend& backend() const override { return cuda::backend(); }
+  gpu::Processor processor() const override { return device_.processor(); }
   gpu::Trusted& trusted() override { return device_.trusted(); }
   bool has_dense_product() override { return Device::has_cublas(); }
   void* allocate(int64_t bytes) override;
@@ -24,7 +25,7 @@ class StreamQueue final : public gpu::Queue {
   void read(void* host, const void* address, int64_t bytes) override;
   void write(void* address, const void* host, int64_t bytes) override;
   void check_can_wait(std::string_view op, std::string_view why) override;
-  void* fault_word() override { return device_.fault_word(); }
+  void* fault_word() override;
 
   /// Waits for the stream, and raises what its kernels have reported.
   void finish();

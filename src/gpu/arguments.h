@@ -13,8 +13,11 @@ PACKMUL_CONSTANT int kOctet = 8;
 PACKMUL_CONSTANT int kWarp = 32;
 /// The side of a block's square of results, in `tiles`.
 PACKMUL_CONSTANT int kTile = 64;
-/// The columns of a panel that one block of `decode` or `pack` takes.
+/// The inputs that `stages` takes at a time.
+PACKMUL_CONSTANT int kStep = 64;
+/// The columns of a panel that one block of `pack` takes, and one of `decode`.
 PACKMUL_CONSTANT int kStrip = 256;
+PACKMUL_CONSTANT int kDecodedStrip = 2048;
 
 /// GPUs divide slowly, so a power of two comes with its logarithm. Other divisors have -1.
 struct Divisor {
@@ -37,6 +40,7 @@ struct WeightArguments {
   int64_t groups_per_row;
   int64_t rows_start_groups;
   int64_t ragged;  ///< Groups may end inside an octet.
+  int64_t regular;  ///< Shifts alone lead from a column to its scales.
   Divisor group;
   Divisor super_group;
   int64_t table_at;
@@ -83,15 +87,16 @@ PACKMUL_CONSTANT int kAddToAll = 2;
 PACKMUL_CONSTANT int kCopyOtherRows = 3;
 
 struct ResultArguments {
-  int64_t dtype;
+  ArrayArguments array;
   int64_t outputs;
   int64_t extra;
-  int64_t extra_dtype;
+  ArrayArguments extra_array;
 };
 
 struct ProductArguments {
   int64_t rows;
   int64_t depth;
+  int64_t slice;  ///< The inputs that one block sums. Each slice has a result of its own.
   int64_t bands;
   int64_t listed_bands;     ///< They come from a table. Otherwise they cut the rows evenly.
   int64_t sums_over_bands;  ///< For `tgmm`: a band is a range of inputs, with a result of its own.
@@ -122,6 +127,7 @@ struct DecodeArguments {
   int64_t inner;  ///< The distance in the result between neighbours in a row.
   int64_t saturates;
   ArrayArguments out;
+  int64_t in_octets;  ///< Each octet has one scale, and an aligned place in the result.
 };
 
 struct EmbeddingArguments {
@@ -133,9 +139,17 @@ struct EmbeddingArguments {
 
 /// Float32 sums, to become some columns of a result.
 struct FinishArguments {
+  int64_t slices;
+  int64_t rows;
   int64_t first_column;
   int64_t columns;
   ResultArguments result;
+};
+
+struct ReorderArguments {
+  int64_t rows;
+  int64_t columns;
+  int64_t places_at;
 };
 
 // What `encode` writes for each value.

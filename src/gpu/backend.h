@@ -20,6 +20,13 @@ struct Kernel {
   void (*write_support)(SourceWriter& out, const Variant& variant) = nullptr;
 };
 
+/// What routes need to know of one GPU.
+struct Processor {
+  int multiprocessors = 0;
+  int shared_bytes = 0;     ///< Of each.
+  bool warpgroups = false;  ///< It has Hopper's `wgmma`.
+};
+
 struct Backend {
   std::string_view name;
   std::span<const Kernel> kernels;
@@ -35,6 +42,10 @@ struct Backend {
   bool has(Kind kind) const { return find(kind) != kernels.end(); }
   /// It must have one.
   const Kernel& operator[](Kind kind) const { return *find(kind); }
+
+  int threads(const Variant& variant) const {
+    return variant.staging.threads > 0 ? variant.staging.threads : (*this)[variant.kind].threads;
+  }
 
  private:
   std::span<const Kernel>::iterator find(Kind kind) const {

@@ -10,18 +10,30 @@ Divisor divisor(int64_t by) {
   return {by, std::has_single_bit(bits) ? std::countr_zero(bits) : -1};
 }
 
-void launch_decode(Job& job, Resident weight, const DecodeArguments& arguments, void* out) {
+// Any column is in a row's only group, so a shift serves whatever its length.
+Divisor group_divisor(const Geometry& geometry) {
+  const bool one_group = geometry.rows_start_groups && geometry.groups_per_row <= 1;
+  return divisor(one_group ? int64_t{1} << 62 : geometry.spec.group_size);
+}
+
+void launch_decode(Job& job, Resident weight, DecodeArguments arguments, void* out) {
+  arguments.in_octets = arguments.weight.ragged == 0 && arguments.weight.columns <= kLongestFastRow &&
+                        arguments.inner == 1 && arguments.out.aligned != 0 &&
+                        arguments.columns % kOctet == 0 && arguments.first_column % kBlock == 0;
   job.launch(weight.variant(Kind::kDecode),
-             ceil_div(arguments.rows, kLanes) * ceil_div(arguments.columns, kStrip), arguments,
+             ceil_div(arguments.rows, kLanes) * ceil_div(arguments.columns, kDecodedStrip), arguments,
              {weight.bytes, out});
 }
 
 }  // namespace
 
+bool is_regular(const Geometry& geometry) {
+  return geometry.rows_start_groups && group_divisor(geometry).shift >= 0 &&
+         (!geometry.spec.is_nested() || (geometry.inner == 1 && geometry.super_shift >= 0));
+}
+
 WeightArguments describe_weight(const Geometry& geometry) {
   const Spec& spec = geometry.spec;
-  // Any column is in a row's only group, so a shift serves whatever its length.
-  const bool one_group = geometry.rows_start_groups && geometry.groups_per_row <= 1;
   const auto field = [&](Field which) {
     return FieldArguments{geometry[which].at, geometry[which].row_bytes};
   };
@@ -32,7 +44,8 @@ WeightArguments describe_weight(const Geometry& geometry) {
           .groups_per_row = geometry.groups_per_row,
           .rows_start_groups = geometry.rows_start_groups,
           .ragged = geometry.group_alignment() < kOctet,
-          .group = divisor(one_group ? int64_t{1} << 62 : spec.group_size),
+          .regular = is_regular(geometry),
+          .group = group_divisor(geometry),
           .super_group = divisor(spec.scales.super_group),
           .table_at = spec.own_table ? geometry.table_at : 0,
           .nested_table_at = spec.own_nested_table ? geometry.nested_table_at : 0,
@@ -55,7 +68,8 @@ void add_dequantize(Job& job, Resident weight, const MutableArrayView& out) {
                  .columns = geometry.columns,
                  .inner = geometry.inner,
                  .saturates = 1,
-                 .out = describe(out)},
+                 .out = describe(out),
+.in_octets = 0},
                 out.data);
 }
 
@@ -68,7 +82,8 @@ void add_decode(Job& job, Resident weight, Rectangle part, DType dtype, void* ou
                  .columns = part.columns,
                  .inner = 1,
                  .saturates = 0,
-                 .out = {static_cast<int64_t>(dtype), is_aligned(out)}},
+                 .out = {static_cast<int64_t>(dtype), is_aligned(out)},
+.in_octets = 0},
                 out);
 }
 

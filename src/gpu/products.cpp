@@ -28,32 +28,76 @@ OperandArguments describe_operand(const Operand& operand, bool inputs_last) {
 
 ResultArguments describe_result(const MutableArrayView& out, const std::optional<ArrayView>& extra,
                                 int use) {
-  return {.dtype = static_cast<int64_t>(out.dtype),
+  return {.array = describe(out),
           .outputs = out.shape.back(),
           .extra = extra ? use : kNoExtra,
-          .extra_dtype = static_cast<int64_t>(extra ? extra->dtype : out.dtype)};
+          .extra_array = extra ? describe(*extra) : ArrayArguments{}};
 }
 
 const void* address_of(const std::optional<ArrayView>& array) {
   return array ? array->data : nullptr;
 }
 
+// What two plain factors are multiplied in: the narrowest type that holds both exactly.
+DType common_type(const Backend& backend, const Operand& left, const Operand& right,
+                  int64_t depth) {
+  constexpr int64_t kDeepestInteger = (int64_t{1} << 31) / (128 * 128) - 1;
+  const DType a = left.array.dtype;
+  const DType b = right.array.dtype;
+  if (!backend.multiplies_narrow_types) return DType::kFloat32;
+  // Bare elements fit any of the float types.
+  if (left.scales != nullptr && right.scales != nullptr) {
+    return a == DType::kInt8 && b == a && depth <= kDeepestInteger ? a : DType::kBFloat16;
+  }
+  if (left.scales != nullptr) return b;
+  return right.scales != nullptr || a == b ? a : DType::kFloat32;
+}
+
 int64_t band_height(const Route& route) { return route.kind == Kind::kTiles ? kTile : route.rows; }
 
+int64_t block_width(const Route& route) {
+  switch (route.kind) {
+    case Kind::kRows: return kLanes;
+    case Kind::kFragments: return int64_t{2} * kLanes;
+    case Kind::kStages: return route.staging.threads;
+    default: return kTile;
+  }
+}
+
 void launch_product(Job& job, const Route& route, const Resident* weight,
-                    const ProductArguments& arguments, const Buffers& at) {
+                    const ProductArguments& arguments, const Buffers& at, int64_t slices = 1) {
   Variant variant = weight != nullptr ? weight->variant(route.kind) : Variant{route.kind};
   variant.dtype = route.dtype;
   variant.rows = route.rows;
   variant.span = route.span;
+  variant.staging = route.staging;
   std::vector<const void*> buffers{at.left, at.right, at.out, at.extra, at.bands};
   if (route.kind == Kind::kTiles) buffers.insert(buffers.end(), {at.left_scales, at.right_scales});
-  const int width = route.kind == Kind::kTiles  ? kTile
-                    : route.kind == Kind::kRows ? kLanes
-                                                : 2 * kLanes;
-  const int64_t per_band = arguments.sums_over_bands != 0 ? ceil_div(arguments.rows, kTile) : 1;
-  job.launch(variant, arguments.bands * per_band * ceil_div(arguments.result.outputs, width),
+  const int64_t per_band =
+      arguments.sums_over_bands != 0 ? ceil_div(arguments.rows, band_height(route)) : slices;
+  job.launch(variant,
+             arguments.bands * per_band * ceil_div(arguments.result.outputs, block_width(route)),
              arguments, std::move(buffers));
+}
+
+// `out` is where the rows of `arguments` start in the call's result.
+void add_finish(Job& job, const ProductCall& call, FinishArguments arguments, const void* sums,
+                void* out) {
+  arguments.result = describe_result(call.out, call.bias, kAddToEachRow);
+  arguments.result.array.aligned = is_aligned(out);
+  const int64_t octets = arguments.rows * ceil_div(arguments.columns, kOctet);
+  job.launch({Kind::kFinish}, ceil_div(octets, job.threads(Kind::kFinish)), arguments,
+             {sums, out, address_of(call.bias)});
+}
+
+const void* add_reordering(Job& job, const ProductCall& call) {
+  const Geometry& geometry = *call.weight.geometry;
+  const ReorderArguments arguments{call.x.shape[0], geometry.columns, geometry.places_at};
+  const int64_t lines = geometry.sections_per_matrix() * arguments.rows;
+  void* copies = job.queue().allocate(lines * arguments.columns * size_of(call.x.dtype));
+  job.launch({Kind::kReorder}, lines * ceil_div(arguments.columns, job.threads(Kind::kReorder)),
+             arguments, {call.x.data, call.weight.bytes, copies});
+  return copies;
 }
 
 const void* add_bands(Job& job, const ArrayView& group_sizes, BandArguments arguments) {
@@ -93,10 +137,7 @@ void add_dense_product(Job& job, const ProductCall& call, const Route& route) {
           .depth = depth,
           .outputs = count};
       job.add(product);
-      if (!finishes) continue;
-      const FinishArguments arguments{first, count,
-                                      describe_result(call.out, call.bias, kAddToEachRow)};
-      job.launch({Kind::kFinish}, product.rows, arguments, {sums, out, address_of(call.bias)});
+      if (finishes) add_finish(job, call, {1, product.rows, first, count, {}}, sums, out);
     }
   }
 }
@@ -115,9 +156,21 @@ void add_product(Job& job, const ProductCall& call, const Route& route) {
   arguments.across = !call.along;
   arguments.left = describe_operand({call.x}, true);
   arguments.weight = describe_weight(*call.weight.geometry);
-  arguments.result = describe_result(call.out, call.bias, kAddToEachRow);
-  launch_product(job, route, &call.weight, arguments,
-                 {call.x.data, call.weight.bytes, call.out.data, address_of(call.bias)});
+  arguments.slice = round_up(ceil_div(arguments.depth, route.slices), kStep);
+  const bool reorders = call.weight.spec().is_ordered() && route.kind != Kind::kTiles;
+  const void* x = reorders ? add_reordering(job, call) : call.x.data;
+  if (route.slices == 1) {
+    arguments.result = describe_result(call.out, call.bias, kAddToEachRow);
+    launch_product(job, route, &call.weight, arguments,
+                   {x, call.weight.bytes, call.out.data, address_of(call.bias)});
+    return;
+  }
+  const int64_t slices = ceil_div(arguments.depth, arguments.slice);
+  const int64_t outputs = call.out.shape[1];
+  void* sums = job.queue().allocate(slices * arguments.rows * outputs * size_of(DType::kFloat32));
+  arguments.result = {{static_cast<int64_t>(DType::kFloat32), 1}, outputs, kNoExtra, {}};
+  launch_product(job, route, &call.weight, arguments, {x, call.weight.bytes, sums}, slices);
+  add_finish(job, call, {slices, arguments.rows, 0, outputs, {}}, sums, call.out.data);
 }
 
 void add_gmm(Job& job, const GmmCall& call, const Route& route) {
@@ -129,7 +182,7 @@ void add_gmm(Job& job, const GmmCall& call, const Route& route) {
 
   ProductArguments arguments{};
   arguments.rows = rows;
-  arguments.depth = call.lhs.array.shape[1];
+  arguments.depth = arguments.slice = call.lhs.array.shape[1];
   // Each group that has any rows may end in a short band, and so may the rows after the last.
   arguments.bands = std::min(rows, rows / height + call.group_sizes.shape[0] + 1);
   arguments.listed_bands = 1;
@@ -159,7 +212,7 @@ void add_gmm(Job& job, const GmmCall& call, const Route& route) {
 }
 
 void add_tgmm(Job& job, const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_sizes,
-              const MutableArrayView& out, const TgmmOptions& options) {
+              const MutableArrayView& out, const TgmmOptions& options, const Route& route) {
   ProductArguments arguments{};
   arguments.rows = out.shape[1];
   arguments.bands = out.shape[0];
@@ -173,24 +226,23 @@ void add_tgmm(Job& job, const ArrayView& lhs, const ArrayView& rhs, const ArrayV
   cutting.rows = rhs.shape[0];
   cutting.first_local = options.group_offset;
   cutting.locals = cutting.bands = out.shape[0];
-  const Route route{Kind::kTiles, common_type(job.queue().backend(), {lhs}, {rhs}, 0)};
   launch_product(job, route, nullptr, arguments,
                  {lhs.data, rhs.data, out.data, address_of(options.existing_out),
                   add_bands(job, group_sizes, cutting)});
 }
 
-DType common_type(const Backend& backend, const Operand& left, const Operand& right,
-                  int64_t depth) {
-  constexpr int64_t kDeepestInteger = (int64_t{1} << 31) / (128 * 128) - 1;
-  const DType a = left.array.dtype;
-  const DType b = right.array.dtype;
-  if (!backend.multiplies_narrow_types) return DType::kFloat32;
-  // Bare elements fit any of the float types.
-  if (left.scales != nullptr && right.scales != nullptr) {
-    return a == DType::kInt8 && b == a && depth <= kDeepestInteger ? a : DType::kBFloat16;
-  }
-  if (left.scales != nullptr) return b;
-  return right.scales != nullptr || a == b ? a : DType::kFloat32;
+Route plain_route(const Queue& queue, const Operand& left, const Operand& right, int64_t rows,
+                  bool left_across, bool right_across) {
+  const DType dtype = common_type(queue.backend(), left, right, left.array.shape[left_across ? 0 : 1]);
+  const auto copyable = [&](const Operand& operand) {
+    const Shape& shape = operand.array.shape;
+    return operand.array.dtype == dtype && operand.scales == nullptr &&
+           is_aligned(operand.array.data) && shape.back() % kOctet == 0 &&
+           *std::max_element(shape.begin(), shape.end()) <= kLongestFastRow;
+  };
+  return choose_route(PlainProblem{&queue.backend(), queue.processor(), dtype,
+                                   copyable(left) && copyable(right), rows, left_across, right_across},
+                      forced_route());
 }
 
 }  // namespace packmul::detail::gpu

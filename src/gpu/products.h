@@ -38,9 +38,10 @@ struct GmmCall {
 void add_gmm(Job& job, const GmmCall& call, const Route& route);
 
 void add_tgmm(Job& job, const ArrayView& lhs, const ArrayView& rhs, const ArrayView& group_sizes,
-              const MutableArrayView& out, const TgmmOptions& options);
+              const MutableArrayView& out, const TgmmOptions& options, const Route& route);
 
-/// What two plain factors are multiplied in: the narrowest type that holds both exactly.
-DType common_type(const Backend& backend, const Operand& left, const Operand& right, int64_t depth);
+/// For two plain factors, given as in `PlainProblem`.
+Route plain_route(const Queue& queue, const Operand& left, const Operand& right, int64_t rows,
+                  bool left_across, bool right_across);
 
 }  // namespace packmul::detail::gpu

@@ -7,7 +7,7 @@
 namespace packmul::detail::gpu {
 
 void Job::add_launch(Launch launch) {
-  const int64_t most = queue_.backend().most_blocks(threads(launch.variant.kind));
+  const int64_t most = queue_.backend().most_blocks(queue_.backend().threads(launch.variant));
   if (launch.blocks > most) {
     fail(launch.variant.name(), "this needs ", launch.blocks, " blocks of threads, but ",
          queue_.backend().name, " allows ", most, "; split the input");

@@ -79,6 +79,7 @@ class Queue {
   virtual ~Queue() = default;
 
   virtual const Backend& backend() const = 0;
+  virtual Processor processor() const { return {}; }
   virtual Trusted& trusted() = 0;
   virtual bool has_dense_product() = 0;
 

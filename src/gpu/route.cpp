@@ -2,100 +2,159 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
+#include <limits>
 
 #include "base/check.h"
+#include "gpu/decoding.h"
+#include "gpu/staging.h"
 
 namespace packmul::detail::gpu {
 namespace {
 
-// None of these thresholds has been measured on a GPU. They come from counting instructions and
-// bytes, and bench/cuda_kernels.py times every route on either side of them.
+// The `routes` suite of bench/run_cuda.py times every kernel on either side of these.
 
 // `rows` decodes once for four rows, and `tiles` always pays for 64.
 constexpr int64_t kMostForRows = 12;
-// Decoding to memory and reading it back moves as many bytes as some six passes over the codes.
-constexpr int64_t kMostForFragments = 192;
-// Each band of a group reads the weights again, and `tiles` has twice the rows in one.
-constexpr int64_t kMostForGroupedFragments = 64;
+constexpr int64_t kFewRows = 16;
+// Where `stages` can't run. Beyond this, decoding once to memory beats reading the codes again.
+constexpr int64_t kMostForFragments = 64;
 constexpr int64_t kMostForTiles = 64;
+constexpr int64_t kMostForStages = 1536;
 constexpr int64_t kPanelBytes = int64_t{64} << 20;
-// Offsets within a panel then fit 31 bits.
-constexpr int64_t kLongestDirectRow = int64_t{1} << 26;
 
-std::atomic<int> forced{-1};
+Wish forced;
 
-Route dense_route(const Problem& problem) {
+// What each kernel needs of a problem. A reason is empty if there is nothing in the way.
+struct Fit {
+  explicit Fit(const Problem& problem) {
+    const Geometry& geometry = *problem.geometry;
+    const Spec& spec = geometry.spec;
+    const int64_t depth = problem.along ? geometry.columns : geometry.rows;
+    const auto [least, most] = std::minmax({geometry.rows, geometry.columns, problem.rows});
+    const bool short_spans = geometry.group_alignment() < 16;
+    const bool direct = !short_spans && geometry.columns <= kLongestFastRow;
+    const bool halves = problem.backend->has(Kind::kStages) && problem.dtype != DType::kFloat32;
+    const bool vectors = problem.aligned && depth % kOctet == 0;
+    const bool whole = geometry.rows % kLanes == 0 && is_regular(geometry);
+    // The rows can be put in the weight's order, if each block's outputs have only one.
+    const auto reorders = [&](int outputs) {
+      return !spec.is_ordered() || (problem.along && !problem.grouped &&
+                                    (spec.section_rows == geometry.rows || spec.section_rows % outputs == 0));
+    };
+    rows = direct && problem.along && !spec.is_ordered();
+    fragments = direct && problem.along && halves && vectors && reorders(2 * kLanes);
+    stages = direct && halves && vectors && whole && reorders(256) && least > 0 && most <= kLongestFastRow * 16;
+    dense = problem.has_dense_product && !problem.grouped && least > 0 &&
+            most <= std::numeric_limits<int32_t>::max();
+    if (stages) return;
+    if (spec.is_ordered() && !fragments) {
+      reason = "an order of columns rules out the fused kernels";
+    } else if (short_spans && (problem.along || halves)) {
+      reason = "groups that don't start on multiples of 16 inputs rule out the fused kernels";
+    } else if (halves && !vectors) {
+      reason = "the fused tensor-core kernels need rows that start on multiples of 16 bytes";
+    } else if (halves && !whole && (problem.rows > kFewRows || !fragments)) {
+      reason = "the kernel for many rows needs a weight of whole panels of 16 rows, in groups of a power of two";
+    }
+  }
+
+  bool allows(Kind kind) const {
+    switch (kind) {
+      case Kind::kRows: return rows;
+      case Kind::kFragments: return fragments;
+      case Kind::kStages: return stages;
+      case Kind::kDense: return dense;
+      default: return true;
+    }
+  }
+
+  bool rows;
+  bool fragments;
+  bool stages;
+  bool dense;
+  std::string_view reason;
+};
+
+Kind fastest(const Problem& problem, const Fit& fit) {
+  const int64_t rows = problem.rows;
+  const bool decodes_quickly = fit.dense && !problem.geometry->spec.is_ordered();
+  if (fit.fragments && rows <= kFewRows) return Kind::kFragments;
+  if (fit.stages && (rows <= kMostForStages || !decodes_quickly)) return Kind::kStages;
+  if (fit.fragments && rows <= kMostForFragments) return Kind::kFragments;
+  if (fit.rows && rows <= kMostForRows) return Kind::kRows;
+  return fit.dense && rows > kMostForTiles ? Kind::kDense : Kind::kTiles;
+}
+
+Route dense_route(const Work& work, DType dtype, const Wish& wish) {
+  constexpr int64_t kWidest = 256;  // of the vendor's tiles
+  const int64_t most = std::max(kPanelBytes / size_of(dtype) / work.depth / kWidest, int64_t{1});
+  const int64_t tiles = ceil_div(work.outputs, kWidest);
+  const int64_t even = ceil_div(tiles, ceil_div(tiles, most)) * kWidest;
+  const int64_t panel = std::min(wish.panel > 0 ? wish.panel : even, work.outputs);
+  const int64_t height = round_up(ceil_div(kPanelBytes / size_of(DType::kFloat32), panel), kWidest);
+  return {.kind = Kind::kDense, .dtype = dtype, .panel = panel, .height = height};
+}
+
+Route route_of(Kind kind, const Problem& problem, const Wish& wish) {
   const Geometry& geometry = *problem.geometry;
-  const int64_t depth = problem.along ? geometry.columns : geometry.rows;
-  const int64_t outputs = problem.along ? geometry.rows : geometry.columns;
-  constexpr int64_t kStep = 256;  // the widest of the vendor's tiles
-  const int64_t most = std::max(kPanelBytes / size_of(problem.dtype) / depth / kStep, int64_t{1});
-  const int64_t steps = ceil_div(outputs, kStep);
-  const int64_t panel = std::min(ceil_div(steps, ceil_div(steps, most)) * kStep, outputs);
-  const int64_t height = round_up(ceil_div(kPanelBytes / size_of(DType::kFloat32), panel), kStep);
-  return {.kind = Kind::kDense, .dtype = problem.dtype, .panel = panel, .height = height};
+  const int span = geometry.group_alignment();
+  const int64_t rows = problem.rows;
+  const Work work{.rows = rows,
+                  .outputs = problem.along ? geometry.rows : geometry.columns,
+                  .depth = problem.along ? geometry.columns : geometry.rows,
+                  .bits = geometry.spec.format->bits,
+                  .grouped = problem.grouped,
+                  .left_across = false,
+                  .right_across = !problem.along};
+  switch (kind) {
+    case Kind::kRows: return {kind, problem.dtype, rows <= 1 ? 1 : 4, std::min(span, kBlock)};
+    case Kind::kFragments: return {kind, problem.dtype, rows <= 8 ? 8 : rows <= 16 ? 16 : 32, span};
+    case Kind::kDense: return dense_route(work, problem.dtype, wish);
+    case Kind::kStages: {
+      Route route = staged_route(problem.processor, work, wish);
+      route.dtype = problem.dtype;
+      route.span = span;
+      return route;
+    }
+    default:
+      return {kind, problem.backend->multiplies_narrow_types ? problem.dtype : DType::kFloat32};
+  }
 }
 
 }  // namespace
 
-Route choose_route(const Problem& problem, std::optional<Kind> wanted) {
-  const Geometry& geometry = *problem.geometry;
-  const Backend& backend = *problem.backend;
-  const int span = geometry.group_alignment();
-  const bool direct = problem.along && span >= 16 && geometry.columns <= kLongestDirectRow &&
-                      !geometry.spec.is_ordered();
-  const bool halves = backend.has(Kind::kFragments) && problem.dtype != DType::kFloat32;
-  const bool vectors = problem.aligned && geometry.columns % 8 == 0;
-  const auto [least, most] = std::minmax({geometry.rows, geometry.columns, problem.rows});
-  const bool dense = problem.has_dense_product && !problem.grouped && least > 0 &&
-                     most <= std::numeric_limits<int32_t>::max();
-
-  const auto can = [&](Kind kind) {
-    return kind == Kind::kRows        ? direct
-           : kind == Kind::kFragments ? direct && halves && vectors
-                                      : kind == Kind::kTiles || dense;
-  };
-  const int64_t rows = problem.rows;
-  const int64_t most_fused = problem.grouped ? kMostForGroupedFragments : kMostForFragments;
-  const Kind kind = wanted && can(*wanted)                        ? *wanted
-                    : can(Kind::kFragments) && rows <= most_fused ? Kind::kFragments
-                    : can(Kind::kRows) && rows <= kMostForRows    ? Kind::kRows
-                    : dense && rows > kMostForTiles               ? Kind::kDense
-                                                                  : Kind::kTiles;
-  switch (kind) {
-    case Kind::kFragments: return {kind, problem.dtype, rows <= 8 ? 8 : rows <= 16 ? 16 : 32, span};
-    case Kind::kDense: return dense_route(problem);
-    default: break;
-  }
-  Route route =
-      kind == Kind::kRows
-          ? Route{kind, problem.dtype, rows <= 1 ? 1 : 4, std::min(span, kBlock)}
-          : Route{kind, backend.multiplies_narrow_types ? problem.dtype : DType::kFloat32};
-  if (geometry.spec.is_ordered()) {
-    route.note = "an order of columns rules out the fused kernels";
-  } else if (problem.along && span < 16) {
-    route.note = "groups that don't start on multiples of 16 inputs rule out the fused kernels";
-  } else if (direct && halves && !vectors) {
-    route.note = "the fused tensor-core kernel needs rows that start on multiples of 16 bytes";
-  } else if (backend.may_have_dense_product && !problem.has_dense_product && !problem.grouped &&
-             rows > kMostForTiles) {
+Route choose_route(const Problem& problem, const Wish& wish) {
+  const Fit fit(problem);
+  const Kind kind = wish.kind && fit.allows(*wish.kind) ? *wish.kind : fastest(problem, fit);
+  Route route = route_of(kind, problem, wish);
+  if (kind != Kind::kDense) route.note = fit.reason;
+  if (route.note.empty() && kind == Kind::kTiles && problem.backend->may_have_dense_product &&
+      !problem.has_dense_product && !problem.grouped && problem.rows > kMostForTiles) {
     route.note = "cuBLAS was not found";
   }
   return route;
 }
 
-void force_route(std::string_view name) {
-  constexpr std::array kKinds{Kind::kRows, Kind::kFragments, Kind::kTiles, Kind::kDense};
-  std::array<std::string_view, kKinds.size()> names;
-  std::transform(kKinds.begin(), kKinds.end(), names.begin(), kind_name);
-  forced =
-      name.empty() ? -1 : static_cast<int>(kKinds.at(choose("force_route", "kernel", name, names)));
+Route choose_route(const PlainProblem& problem, const Wish& wish) {
+  const bool halves = problem.dtype == DType::kFloat16 || problem.dtype == DType::kBFloat16;
+  if (!problem.backend->has(Kind::kStages) || !halves || !problem.copyable || wish.kind == Kind::kTiles) {
+    return {Kind::kTiles, problem.dtype};
+  }
+  const Work work{problem.rows, 0, 0, 16, true, problem.left_across, problem.right_across};
+  Route route = staged_route(problem.processor, work, wish);
+  route.dtype = problem.dtype;
+  return route;
 }
 
-std::optional<Kind> forced_route() {
-  const int kind = forced;
-  return kind < 0 ? std::nullopt : std::optional(static_cast<Kind>(kind));
+std::optional<Kind> route_named(std::string_view name) {
+  if (name.empty()) return std::nullopt;
+  constexpr std::array kKinds{Kind::kRows, Kind::kFragments, Kind::kStages, Kind::kTiles, Kind::kDense};
+  std::array<std::string_view, kKinds.size()> names;
+  std::transform(kKinds.begin(), kKinds.end(), names.begin(), kind_name);
+  return kKinds.at(choose("force_route", "kernel", name, names));
 }
+
+void force_route(const Wish& wish) { forced = wish; }
+const Wish& forced_route() { return forced; }
 
 }  // namespace packmul::detail::gpu

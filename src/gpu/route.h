@@ -12,17 +12,32 @@ namespace packmul::detail::gpu {
 
 struct Route {
   Kind kind = Kind::kTiles;
-  DType dtype = DType::kFloat32;  ///< As in `Variant`, like the next two.
+  DType dtype = DType::kFloat32;  ///< As in `Variant`, like the next three.
   int rows = 0;
   int span = 0;
+  Staging staging = {};
+  int slices = 1;      ///< Of the inputs, each with blocks of its own.
   int64_t panel = 0;   ///< For a dense product: the outputs that are decoded at a time.
   int64_t height = 0;  ///< And the rows at a time, where float32 sums wait in scratch memory.
   std::string_view note = {};  ///< Why it is slower than it might be.
 };
 
+/// For tests and benchmarks: what to take, where it can run the problem at all. Zeros leave the
+/// choice open.
+struct Wish {
+  std::optional<Kind> kind;
+  int rows = 0;
+  int threads = 0;
+  int together = 0;
+  int slices = 0;
+  int64_t panel = 0;
+  bool avoids_warpgroups = false;
+};
+
 /// A product of plain activations and a packed weight.
 struct Problem {
   const Backend* backend;
+  Processor processor;
   const Geometry* geometry;
   bool along;  ///< It sums along the held matrix's rows.
   DType dtype;
@@ -32,12 +47,26 @@ struct Problem {
   bool has_dense_product;
 };
 
-/// `wanted` is taken if it can run the problem at all.
-Route choose_route(const Problem& problem, std::optional<Kind> wanted);
+Route choose_route(const Problem& problem, const Wish& wish);
 
-/// For tests and benchmarks: prefer "rows", "fragments", "tiles" or "dense". Empty restores the
-/// choice.
-void force_route(std::string_view name);
-std::optional<Kind> forced_route();
+/// A grouped product of two plain factors.
+struct PlainProblem {
+  const Backend* backend;
+  Processor processor;
+  DType dtype;  ///< That they are multiplied in.
+  bool copyable;  ///< Both are of that type, unscaled, and in aligned octets.
+  int64_t rows;
+  bool left_across;
+  bool right_across;
+};
+
+Route choose_route(const PlainProblem& problem, const Wish& wish);
+
+/// "rows", "fragments", "stages", "tiles" or "dense", or none if the name is empty.
+std::optional<Kind> route_named(std::string_view name);
+
+/// No product may be running.
+void force_route(const Wish& wish);
+const Wish& forced_route();
 
 }  // namespace packmul::detail::gpu

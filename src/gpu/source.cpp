@@ -12,13 +12,13 @@
 namespace packmul::detail::gpu {
 namespace {
 
-void write_variant(SourceWriter& out, const Variant& variant, const Kernel& kernel) {
+void write_variant(SourceWriter& out, const Variant& variant, int threads) {
   out.constant("kFloat32", DType::kFloat32);
   out.constant("kFloat16", DType::kFloat16);
   out.constant("kBFloat16", DType::kBFloat16);
   out.constant("kInt8", DType::kInt8);
   out.constant("kInt32", DType::kInt32);
-  out.constant("kThreads", kernel.threads);
+  out.constant("kThreads", threads);
   out.constant("kDType", variant.dtype);
   out.constant("kRows", variant.rows);
   out.constant("kSpan", variant.span);
@@ -77,7 +77,7 @@ std::string source_of(const Variant& variant, const Backend& backend) {
   backend.write_prelude(out);
   out.line("namespace packmul {");
   out.include("packmul/kinds.h");
-  write_variant(out, variant, kernel);
+  write_variant(out, variant, backend.threads(variant));
   write_format(out, format_of(variant));
   write_scales(out, variant.scales);
   if (kernel.write_support != nullptr) kernel.write_support(out, variant);

@@ -29,22 +29,24 @@ std::string suffix_for(const Scales& scales) {
 
 std::string_view kind_name(Kind kind) {
   // In the order of Kind.
-  constexpr std::array<std::string_view, 13> kNames{"rows",   "tiles",     "bands",
-                                                    "decode", "embedding", "fragments",
-                                                    "finish", "encode",    "brevitas_gradient",
-                                                    "pack",   "peak",      "mean",
-                                                    "dense"};
+  constexpr std::array<std::string_view, 15> kNames{
+      "rows", "tiles", "bands", "decode", "embedding", "fragments", "stages", "finish", "reorder",
+      "encode", "brevitas_gradient", "pack", "peak", "mean", "dense"};
   return kNames.at(static_cast<size_t>(kind));
 }
 
 std::string Variant::name() const {
   const bool multiplies = kind == Kind::kRows || kind == Kind::kTiles || kind == Kind::kFragments ||
-                          kind == Kind::kDense;
+                          kind == Kind::kStages || kind == Kind::kDense;
   std::string name = concat("packmul_", kind == Kind::kEncode ? encoder : kind_name(kind));
   if (format != nullptr) name += concat("_", format->name, suffix_for(scales));
   if (ordered) name += "_ordered";
   if (multiplies) name += concat("_", dtype);
   if (rows > 0) name += concat("_r", rows, "_s", span);
+  if (staging.threads > 0) {
+    name += concat(staging.warpgroups ? "_g" : "_w", staging.threads, "x", staging.together,
+                   staging.left_across ? "_l" : "", staging.right_across ? "_across" : "");
+  }
   return name;
 }
 

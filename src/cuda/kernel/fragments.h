@@ -10,6 +10,8 @@
 // multiply the inputs' total, which is one more product, with ones.
 #pragma once
 
+#include "cuda/kernel/copies.h"
+#include "cuda/kernel/pairs.h"
 #include "cuda/kernel/tensor_cores.h"
 #include "gpu/kernel/fours.h"
 #include "gpu/kernel/results.h"
@@ -35,33 +37,6 @@ struct Sums {
   Fragment at[2][kEights];
 };
 
-/// Elements `2 * pair` and `2 * pair + 1` of a quad, in `kDType`.
-INLINE uint32_t element_pair(Weight weight, uint32_t quad, int pair) {
-  if constexpr (!kIsInteger || (kDType == kBFloat16 && kBits == 8)) {
-    return narrow_pair(kDType, element_of(weight, quad, 2 * pair),
-                       element_of(weight, quad, 2 * pair + 1));
-  }
-  // A code becomes the fraction of the power of two whose last place is 1, which is then taken off.
-  constexpr uint32_t kPower = kDType == kFloat16 ? 0x6400 : 0x4300;
-  constexpr uint32_t kLess = (0x8000 + kPower + kZero) * 0x10001U;
-  const uint32_t raised = __byte_perm(quad, kPower, pair == 0 ? 0x5150 : 0x5352);
-  uint32_t elements;
-  if constexpr (kDType == kFloat16) {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;"
-        : "=r"(elements)
-        : "r"(raised), "r"(0x3C003C00U), "r"(kLess));
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-        : "=r"(elements)
-        : "r"(raised), "r"(0x3F803F80U), "r"(kLess));
-  }
-  return elements;
-}
-
-INLINE void prefetch(const uint8_t* address) {
-  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
-}
-
 /// Asks for this thread's share of a step of whole panels.
 INLINE void prefetch_step(Weight weight, Row row, int step, int octet) {
   const WeightArguments& shape = *weight.shape;
@@ -78,10 +53,10 @@ INLINE void prefetch_step(Weight weight, Row row, int step, int octet) {
 }
 
 template <bool Whole>
-INLINE Sums add_turns(Thread self, const Arguments& product, Weight weight, const FourRows& four,
+INLINE Sums add_turns(Thread self, const Arguments& product, Weight weight, int64_t output,
                       const uint8_t* x, Band band) {
+  const FourRows four = find_four<Whole>(product.weight, band.matrix, output);
   constexpr int kSpansInBlock = kSpan < kBlock ? 2 : 1;
-  constexpr uint32_t kOnes = kDType == kFloat16 ? 0x3C003C00U : 0x3F803F80U;
   const int octet = self.index % 4;
   const uint8_t* rows[kEights];
   UNROLLED for (int n = 0; n < kEights; ++n) {
@@ -164,10 +139,10 @@ INLINE void run(Thread self, Shared& shared, const Arguments& product, const uin
   Sums sums{};
   if (band.matrix >= 0) {
     const Weight weight = open_weight(self, product.weight, packed, shared.table, kGain);
-    const FourRows four = find_four(product.weight, band.matrix, first + own);
+    x = rows_for(product, x, first);
     sums = are_whole(product.weight, band.matrix, first + kOutputs)
-               ? add_turns<true>(self, product, weight, four, x, band)
-               : add_turns<false>(self, product, weight, four, x, band);
+               ? add_turns<true>(self, product, weight, first + own, x, band)
+               : add_turns<false>(self, product, weight, first + own, x, band);
   }
   UNROLLED for (int n = 0; n < kEights; ++n) {
     UNROLLED for (int i = 0; i < 8; ++i) {

@@ -17,6 +17,7 @@ using uint64_t = unsigned long long;
 #define ARGUMENTS const
 #define INLINE __forceinline__
 #define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define PACKMUL_CONSTANT constexpr
 #define PACKMUL_TABLE __device__ const
 

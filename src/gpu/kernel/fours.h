@@ -7,23 +7,33 @@
 
 #include "gpu/kernel/scales.h"
 
+/// Whether the panels of a matrix are whole up to row `end`.
+INLINE bool are_whole(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t end) {
+  return end <= shape.rows && (matrix * shape.rows & 3) == 0 && shape.regular != 0;
+}
+
+/// `find_row` in a whole panel.
+INLINE Row find_whole(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t index) {
+  const int lane = int(index) & (kLanes - 1);
+  const int64_t overall = matrix * shape.rows + index;
+  const int64_t codes_at = shape.codes_at + ((overall - lane) * shape.blocks * kBits + lane) * kQuad;
+  return {codes_at, kLineBytes, 0, overall - lane, lane, kLanes, overall * shape.groups_per_row};
+}
+
+/// In a whole panel, the first serves for all.
 struct FourRows {
   Row rows[4];
 };
 
 /// The matrix's last row stands in for any that are beyond it.
+template <bool Whole>
 INLINE FourRows find_four(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t first) {
-  FourRows four;
+  FourRows four = {};
+  if (Whole) four.rows[0] = find_whole(shape, matrix, first);
   UNROLLED for (int i = 0; i < 4; ++i) {
-    four.rows[i] = find_row(shape, matrix, least(first + i, shape.rows - 1));
+    if (!Whole) four.rows[i] = find_row(shape, matrix, least(first + i, shape.rows - 1));
   }
   return four;
-}
-
-/// Whether the panels of a matrix are whole up to row `end`.
-INLINE bool are_whole(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t end) {
-  return end <= shape.rows && (matrix * shape.rows & 3) == 0 && shape.group.shift >= 0 &&
-         shape.rows_start_groups != 0;
 }
 
 struct FourCodes {
@@ -68,25 +78,93 @@ INLINE const DEVICE uint8_t* find_four_numbers(Weight weight, ARGUMENTS FieldArg
   return find_field(weight, field, first) + first.lane * bytes + line * (kLanes * bytes);
 }
 
-INLINE Words get_four_numbers(Weight weight, ARGUMENTS FieldArguments& field, int bits, Row first,
-                              uint32_t index) {
-  const DEVICE uint8_t* from = find_four_numbers(weight, field, bits, first, index);
-  Words numbers = {};
-  if (bits == 32) return get_words(from);
-  if (bits >= 8) {
-    const uint64_t all = bits == 16 ? get<uint64_t>(from, 0) : uint64_t(get<uint32_t>(from, 0));
-    UNROLLED for (int i = 0; i < 4; ++i) {
-      numbers.at[i] = uint32_t(all >> bits * i) & (bits == 16 ? 0xFFFFU : 0xFFU);
-    }
+INLINE uint32_t super_group_of(Weight weight, uint32_t group) {
+  return group >> int(least(weight.shape->super_group.shift, 31));
+}
+
+INLINE const DEVICE uint8_t* find_nested_super(Weight weight, Row first, uint32_t group, int i) {
+  ARGUMENTS WeightArguments& shape = *weight.shape;
+  const int64_t in_tensor = first.first_group + i * shape.groups_per_row + group;
+  return weight.bytes + shape.super_scales.at + (in_tensor >> shape.super_group.shift) * 4;
+}
+
+PACKMUL_CONSTANT int kSuperOffsetBits = kOffset == Offset::kCoded ? kSuperBits : 0;
+
+/// Those of fields that the format lacks lead nowhere.
+struct FourPlaces {
+  const DEVICE uint8_t* scales;
+  const DEVICE uint8_t* offsets;
+  const DEVICE uint8_t* super_scales;
+  const DEVICE uint8_t* super_offsets;
+};
+
+INLINE FourPlaces find_four_scalings(Weight weight, Row first, int column) {
+  ARGUMENTS WeightArguments& shape = *weight.shape;
+  const uint32_t group = group_at(weight, column);
+  const uint32_t super = kSuperBits > 0 ? super_group_of(weight, group) : 0;
+  return {find_four_numbers(weight, shape.scales, kScaleBits, first, group),
+          find_four_numbers(weight, shape.offsets, kOffsetBits, first, group),
+          kIsNested ? find_nested_super(weight, first, group, 0)
+                    : find_four_numbers(weight, shape.super_scales, kSuperBits, first, super),
+          find_four_numbers(weight, shape.super_offsets, kSuperOffsetBits, first, super)};
+}
+
+/// Four rows' numbers as memory gave them, so that nothing has had to wait for it yet.
+struct LoadedNumbers {
+  Words words;
+  Words next;
+};
+
+INLINE LoadedNumbers load_four_numbers(const DEVICE uint8_t* from, int bits, uint32_t index) {
+  LoadedNumbers loaded = {};
+  if (bits == 8) {
+    loaded.words.at[0] = get<uint32_t>(from, 0);
+  } else if (bits == 16) {
+    const uint64_t all = get<uint64_t>(from, 0);
+    loaded.words.at[0] = uint32_t(all);
+    loaded.words.at[1] = uint32_t(all >> 32);
   } else if (bits > 0) {
-    const int shift = int(index * bits & 31);
-    const Words words = get_words(from);
-    if (runs_on(bits, shift)) numbers = get_words(from + kLineBytes);
-    UNROLLED for (int i = 0; i < 4; ++i) {
-      numbers.at[i] = cut_number(words.at[i], numbers.at[i], bits, shift);
-    }
+    loaded.words = get_words(from);
+    if (runs_on(bits, int(index * bits & 31))) loaded.next = get_words(from + kLineBytes);
   }
-  return numbers;
+  return loaded;
+}
+
+INLINE uint32_t number_in(THREAD const LoadedNumbers& loaded, int bits, uint32_t index, int i) {
+  if (bits == 32) return loaded.words.at[i];
+  if (bits == 16) return loaded.words.at[i / 2] >> i % 2 * 16 & 0xFFFFU;
+  if (bits == 8) return loaded.words.at[0] >> i * 8 & 0xFFU;
+  return cut_number(loaded.words.at[i], loaded.next.at[i], bits, int(index * bits & 31));
+}
+
+struct LoadedScalings {
+  LoadedNumbers scales;
+  LoadedNumbers offsets;
+  LoadedNumbers super_scales;
+  LoadedNumbers super_offsets;
+};
+
+INLINE LoadedScalings load_four_scalings(Weight weight, Row first, int column) {
+  const FourPlaces places = find_four_scalings(weight, first, column);
+  const uint32_t group = group_at(weight, column);
+  LoadedScalings loaded = {load_four_numbers(places.scales, kScaleBits, group),
+                           load_four_numbers(places.offsets, kOffsetBits, group),
+                           load_four_numbers(places.super_scales, kIsNested ? 0 : kSuperBits, 0),
+                           load_four_numbers(places.super_offsets, kSuperOffsetBits, 0)};
+  UNROLLED for (int i = 0; i < 4; ++i) {
+    if (!kIsNested) break;
+    loaded.super_scales.words.at[i] = get<uint32_t>(find_nested_super(weight, first, group, i), 0);
+  }
+  return loaded;
+}
+
+INLINE StoredScaling stored_scaling(Weight weight, THREAD const LoadedScalings& loaded, int column,
+                                    int i) {
+  const uint32_t group = group_at(weight, column);
+  return {number_in(loaded.scales, kScaleBits, group, i),
+          number_in(loaded.offsets, kOffsetBits, group, i),
+          number_in(loaded.super_scales, kSuperBits, 0, i),
+          number_in(loaded.super_offsets, kSuperOffsetBits, 0, i)};
 }
 
 struct FourScalings {
@@ -96,26 +174,11 @@ struct FourScalings {
 template <bool Whole>
 INLINE FourScalings get_four_scalings(Weight weight, THREAD const FourRows& four, int column) {
   FourScalings scalings = {};
-  if (!Whole) {
-    UNROLLED for (int i = 0; i < 4; ++i) {
-      scalings.rows[i] = get_scaling(weight, four.rows[i], column);
-    }
-    return scalings;
-  }
-  ARGUMENTS WeightArguments& shape = *weight.shape;
-  const Row first = four.rows[0];
-  const uint32_t group = group_at(weight, column);
-  const int super_bits = kIsNested ? 0 : kSuperBits;
-  const uint32_t super = super_bits > 0 ? group >> int(least(shape.super_group.shift, 31)) : 0;
-  const Words scales = get_four_numbers(weight, shape.scales, kScaleBits, first, group);
-  const Words offsets = get_four_numbers(weight, shape.offsets, kOffsetBits, first, group);
-  const Words supers = get_four_numbers(weight, shape.super_scales, super_bits, first, super);
-  const Words super_offsets = get_four_numbers(
-      weight, shape.super_offsets, kOffset == Offset::kCoded ? super_bits : 0, first, super);
+  LoadedScalings loaded = {};
+  if (Whole) loaded = load_four_scalings(weight, four.rows[0], column);
   UNROLLED for (int i = 0; i < 4; ++i) {
-    const uint32_t own = kIsNested ? get_nested_super(weight, four.rows[i], group) : supers.at[i];
-    scalings.rows[i] =
-        decode_scaling(weight, {scales.at[i], offsets.at[i], own, super_offsets.at[i]});
+    scalings.rows[i] = Whole ? decode_scaling(weight, stored_scaling(weight, loaded, column, i))
+                             : get_scaling(weight, four.rows[i], column);
   }
   return scalings;
 }

@@ -24,8 +24,9 @@ struct Sums {
 
 /// `Whole` also means that the activations are in aligned octets.
 template <bool Whole>
-INLINE Sums add_slice(ARGUMENTS Arguments& product, Weight weight, THREAD const FourRows& four,
+INLINE Sums add_slice(ARGUMENTS Arguments& product, Weight weight, int64_t output,
                       const DEVICE uint8_t* x, Band band, int slice) {
+  const FourRows four = find_four<Whole>(product.weight, band.matrix, output);
   const int depth = int(product.depth);
   Sums sums = {};
   for (int block = slice; block < int(product.weight.blocks); block += kSlices) {
@@ -76,11 +77,10 @@ INLINE void run(Thread self, SHARED Shared& shared, ARGUMENTS Arguments& product
   Sums sums = {};
   if (band.matrix >= 0) {
     const Weight weight = open_weight(self, product.weight, packed, shared.table, 1.0F);
-    const FourRows four = find_four(product.weight, band.matrix, first + lane);
     const bool vectors = product.left.array.aligned != 0 && (product.depth & (kOctet - 1)) == 0;
     sums = vectors && are_whole(product.weight, band.matrix, first + kLanes)
-               ? add_slice<true>(product, weight, four, x, band, slice)
-               : add_slice<false>(product, weight, four, x, band, slice);
+               ? add_slice<true>(product, weight, first + lane, x, band, slice)
+               : add_slice<false>(product, weight, first + lane, x, band, slice);
   }
   UNROLLED for (int i = 0; i < kRows * 4; ++i) {
     shared.sums[slice][i / 4][lane + i % 4] = sums.at[i / 4][i % 4];

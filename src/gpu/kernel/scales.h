@@ -76,13 +76,6 @@ INLINE uint32_t get_number(Weight weight, ARGUMENTS FieldArguments& field, int b
   return cut_number(get<uint32_t>(numbers, at), next, bits, shift);
 }
 
-/// Nested super scales lie in the tensor's order.
-INLINE uint32_t get_nested_super(Weight weight, Row row, int64_t group) {
-  ARGUMENTS WeightArguments& shape = *weight.shape;
-  return get<uint32_t>(weight.bytes + shape.super_scales.at,
-                       divide(row.first_group + group * shape.inner, shape.super_group));
-}
-
 /// Padding counts as part of a row's last group.
 INLINE Scaling get_scaling(Weight weight, Row row, int64_t column) {
   ARGUMENTS WeightArguments& shape = *weight.shape;
@@ -90,7 +83,9 @@ INLINE Scaling get_scaling(Weight weight, Row row, int64_t column) {
   StoredScaling stored = {get_number(weight, shape.scales, kScaleBits, row, group), 0, 0, 0};
   if (kOffsetBits > 0) stored.offset = get_number(weight, shape.offsets, kOffsetBits, row, group);
   if (kIsNested) {
-    stored.super_scale = get_nested_super(weight, row, group);
+    // These lie in the tensor's order.
+    const int64_t super = divide(row.first_group + group * shape.inner, shape.super_group);
+    stored.super_scale = get<uint32_t>(weight.bytes + shape.super_scales.at, super);
   } else if (kSuperBits > 0) {
     const int64_t super = group >> shape.super_group.shift;
     stored.super_scale = get_number(weight, shape.super_scales, kSuperBits, row, super);

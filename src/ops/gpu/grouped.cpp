@@ -37,6 +37,12 @@ Operand operand(Job& job, std::string_view option, const ArrayView& array,
              : round_on_host(job.queue(), encoding, array);
 }
 
+// The host does not know the sizes. It allows for groups of twice the average, unless there are so
+// few rows that most groups have one or none.
+int64_t likely_rows(int64_t rows, const ArrayView& group_sizes) {
+  return std::min(rows, ceil_div(2 * rows, std::max<int64_t>(group_sizes.shape[0], 1)));
+}
+
 // A trial passes the route of the job that it stands for.
 Route add_plain_gmm(Job& job, const ArrayView& lhs, const ArrayView& rhs,
                     const ArrayView& group_sizes, const MutableArrayView& out,
@@ -46,7 +52,7 @@ Route add_plain_gmm(Job& job, const ArrayView& lhs, const ArrayView& rhs,
   const Route route =
       given != nullptr
           ? *given
-          : Route{Kind::kTiles, common_type(job.queue().backend(), left, right, lhs.shape[1])};
+          : plain_route(job.queue(), left, right, likely_rows(lhs.shape[0], group_sizes), false, !options.transpose_rhs);
   add_gmm(job, {left, right, group_sizes, out, options}, route);
   return route;
 }
@@ -118,18 +124,16 @@ void gmm(Queue& queue, const ArrayView& lhs, Resident rhs, const ArrayView& grou
   check_addresses("gmm", {lhs, group_sizes, options.existing_out, readable(out)});
   check_sizes(queue, "gmm", group_sizes, sizes.rows);
 
-  // The host does not know the sizes. It allows for groups of twice the average, unless there are
-  // so few rows that most groups have one or none.
-  const int64_t groups = std::max<int64_t>(group_sizes.shape[0], 1);
   const Route route = choose_route({.backend = &queue.backend(),
+.processor = queue.processor(),
                                     .geometry = rhs.geometry,
                                     .along = sums_along_groups(spec, summed_axis(options)),
                                     .dtype = lhs.dtype,
                                     .aligned = is_aligned(lhs.data),
-                                    .rows = std::min(sizes.rows, ceil_div(2 * sizes.rows, groups)),
+                                    .rows = likely_rows(sizes.rows, group_sizes),
                                     .grouped = true,
                                     .has_dense_product = false},
-                                   options.lhs_format.empty() ? forced_route() : Kind::kTiles);
+                                   options.lhs_format.empty() ? forced_route() : Wish{Kind::kTiles});
   Job job(queue);
   add_gmm(job,
           {operand(job, "lhs_format", lhs, options.lhs_format, 1), rhs, group_sizes, out, options},
@@ -137,7 +141,7 @@ void gmm(Queue& queue, const ArrayView& lhs, Resident rhs, const ArrayView& grou
   const CodePath path = code_path("gmm", lhs.dtype, out.dtype, options.transpose_rhs,
                                   arrangement_of(*rhs.geometry), !options.lhs_format.empty());
   run_once_tried(path, job, [&](Trial& trial) {
-    const auto matrices = trial.weight(*rhs.geometry);
+    const auto matrices = trial.weight(*rhs.geometry, trial_rows(route));
     const GmmTrial small(trial, matrices.host.shape(), lhs, group_sizes.dtype, out.dtype,
                          route.dtype, options);
     packmul::gmm(small.lhs.host.view(), matrices.host, small.sizes.host.view(), small.out.expected,
@@ -154,7 +158,10 @@ void tgmm(Queue& queue, const ArrayView& lhs, const ArrayView& rhs, const ArrayV
   check_addresses("tgmm", {lhs, rhs, group_sizes, options.existing_out, readable(out)});
   check_sizes(queue, "tgmm", group_sizes, sizes.depth);
   Job job(queue);
-  add_tgmm(job, lhs, rhs, group_sizes, out, options);
+  // A group starts anywhere, so octets that run along the summed axis are not aligned.
+  Route route = plain_route(queue, {lhs}, {rhs}, out.shape[1], true, true);
+  if (!options.transpose_lhs) route = {Kind::kTiles, route.dtype};
+  add_tgmm(job, lhs, rhs, group_sizes, out, options, route);
   const CodePath path = code_path("tgmm", lhs.dtype, rhs.dtype, out.dtype, options.transpose_lhs);
   run_once_tried(path, job, [&](Trial& trial) {
     constexpr int64_t kLines = kTile + 8;
@@ -167,7 +174,7 @@ void tgmm(Queue& queue, const ArrayView& lhs, const ArrayView& rhs, const ArrayV
         trial.output(out.dtype, {3, kLines, kTrialRows}, product_tolerance({out.dtype}));
     const TgmmOptions small{.transpose_lhs = turned, .group_offset = kTrialOffset};
     packmul::tgmm(left.host.view(), right.host.view(), groups.host.view(), result.expected, small);
-    add_tgmm(trial.job, left.device, right.device, groups.device, result.actual, small);
+    add_tgmm(trial.job, left.device, right.device, groups.device, result.actual, small, route);
   });
 }
 

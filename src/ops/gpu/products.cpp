@@ -11,6 +11,7 @@ Route route_for(Queue& queue, const Geometry& geometry, Product product, int64_t
                 bool aligned) {
   const Spec& spec = geometry.spec;
   Problem problem{.backend = &queue.backend(),
+                  .processor = queue.processor(),
                   .geometry = &geometry,
                   .along = sums_along_groups(spec, summed_axis(product, spec)),
                   .dtype = dtype,
@@ -49,7 +50,7 @@ void multiply(Queue& queue, Product product, const ArrayView& x, Resident weight
   const CodePath path =
       code_path(op, x.dtype, out.dtype, bias.has_value(), arrangement_of(*weight.geometry));
   run_once_tried(path, job, [&](Trial& trial) {
-    const auto small = trial.weight(*weight.geometry);
+    const auto small = trial.weight(*weight.geometry, trial_rows(route));
     const int64_t rows = route.rows > 0 ? route.rows + 1 : kTile - 5;
     const int64_t outputs = small.host.shape()[1 - summed];
     const auto input = trial.floats(x.dtype, {rows, small.host.shape()[summed]});
@@ -62,6 +63,7 @@ void multiply(Queue& queue, Product product, const ArrayView& x, Resident weight
     } else {
       matmul(input.host.view(), small.host, result.expected);
     }
+    route.slices = std::min(route.slices, 2);
     route.height = rows / 2 + 1;
     route.panel = round_up(outputs / 2, kLanes);
     add_product(trial.job,

@@ -53,11 +53,11 @@ Trial::Input Trial::integers(DType dtype, const std::vector<int64_t>& values) co
   return {array, upload(job.queue(), array.view())};
 }
 
-Trial::Weight Trial::weight(const Geometry& like) {
+Trial::Weight Trial::weight(const Geometry& like, int64_t rows) {
   const Spec& spec = like.spec;
   const int rank = spec.shape.size() == 3 ? 3 : 2;
   const int axis = std::ssize(spec.shape) == rank ? spec.axis.value_or(rank - 1) : 1;
-  Shape shape(rank, kTrialRows);
+  Shape shape(rank, rows);
   shape[axis] = kTrialColumns;
   if (rank == 3) shape[0] = 3;
 
@@ -67,7 +67,7 @@ Trial::Weight Trial::weight(const Geometry& like) {
   small.shape = shape;
   small.group_size = (span >= 16 ? span : 20) * (like.rows_start_groups ? 1 : 3);
   if (spec.axis) small.axis = axis;
-  if (spec.is_ordered()) small.section_rows = kTrialRows;
+  if (spec.is_ordered()) small.section_rows = rows;
   const QuantizedTensor q = pack(random_parts(small, random_));
   const ArrayView bytes{q.packed().at(0), DType::kUInt8, {q.nbytes()}};
   return {q, {&q.packed().geometry(), upload(job.queue(), bytes).data}};

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "gpu/decoding.h"
+#include "gpu/route.h"
 #include "packmul/tensor.h"
 
 namespace packmul::detail::gpu {
@@ -14,6 +15,11 @@ namespace packmul::detail::gpu {
 // A trial's sizes. Its held matrices have two whole panels and a narrow one.
 inline constexpr int64_t kTrialRows = 40;
 inline constexpr int64_t kTrialColumns = 640;
+
+/// For `stages` they have only whole ones, which give work to every warp of a block.
+inline int64_t trial_rows(const Route& route) {
+  return route.kind == Kind::kStages ? route.staging.threads + kLanes : kTrialRows;
+}
 
 class Trial {
  public:
@@ -39,7 +45,7 @@ class Trial {
   Input integers(DType dtype, const std::vector<int64_t>& values) const;
   /// A random tensor that the same kernels would read as `like`, which has 2 or 3 axes or is
   /// stood in for by one of 2. A stack has 3 matrices.
-  Weight weight(const Geometry& like);
+  Weight weight(const Geometry& like, int64_t rows = kTrialRows);
 
   /// A trial has one. Floats may differ by `tolerance` times the largest; other types not at all.
   Output output(DType dtype, const Shape& shape, float tolerance);

@@ -47,6 +47,7 @@ SAME(Driver, cuCtxPushCurrent_v2);
 SAME(Driver, cuCtxPopCurrent_v2);
 SAME(Driver, cuModuleLoadData);
 SAME(Driver, cuModuleGetFunction);
+SAME(Driver, cuFuncSetAttribute);
 SAME(Driver, cuLaunchKernel);
 SAME(Driver, cuStreamSynchronize);
 SAME(Driver, cuStreamIsCapturing);
@@ -87,6 +88,9 @@ static_assert(kAlike<decltype(Cublas::cublasGemmEx), decltype(static_cast<Gemm>(
 
 static_assert(kMajorCapability == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 static_assert(kMinorCapability == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+static_assert(kMultiprocessors == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+static_assert(kSharedBytesEach == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+static_assert(kMostDynamicSharedBytes == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
 static_assert(kPortableAndMapped == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP));
 static_assert(kNotCapturing == CU_STREAM_CAPTURE_STATUS_NONE);
 static_assert(kAsItIs == CUBLAS_OP_N);
