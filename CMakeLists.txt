@@ -7,6 +7,14 @@ option(PACKMUL_FUZZER "With the tests and clang: build the fuzzer of the layouts
 set(PACKMUL_WIDEST_X86 avx512 CACHE STRING "For a quicker build, stop at avx2 or portable")
 option(PACKMUL_WERROR "Treat warnings as errors" OFF)
 
+# Before 13.3, the C++ library that comes with macOS has no std::to_chars for floats.
+if(CMAKE_SYSTEM_NAME STREQUAL "Darwin" AND CMAKE_OSX_DEPLOYMENT_TARGET
+   AND CMAKE_OSX_DEPLOYMENT_TARGET VERSION_LESS 13.3)
+  message(FATAL_ERROR "packmul needs macOS 13.3 or later, but this build is for "
+          "${CMAKE_OSX_DEPLOYMENT_TARGET}. Set MACOSX_DEPLOYMENT_TARGET=14.0 in pip's environment, "
+          "or give CMake -DCMAKE_OSX_DEPLOYMENT_TARGET=14.0.")
+endif()
+
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()

@@ -17,7 +17,7 @@ SOME_FORMATS := affine1 int2 affine3 affine4 int5 affine6 int7 affine8 nf4 mxfp4
 OLDEST_TRANSFORMERS := 5.17
 
 .PHONY: demo test test-cpu test-cuda-source test-metal-source test-isas test-sanitizers test-package
-.PHONY: test-full test-peers test-oldest bench lint format clean
+.PHONY: test-macos-source test-full test-peers test-oldest bench lint format clean
 
 demo: $(BUILD)/installed
 	packmul quantize $(DEMO_MODEL) build/demo --overwrite || \
@@ -35,6 +35,11 @@ test-cpu: $(BUILD)/packmul-tests $(VENV)/has-test
 test-cuda-source test-metal-source: test-%-source: $(BUILD)/packmul-tests $(VENV)/has-test
 	tests/gpu/run $* $(abspath $(BUILD))/tests/cpp/packmul_tests $(GPU_TESTS)
 
+# Every C++ source, against Darwin's headers.
+test-macos-source: $(VENV)/has-macos
+	tests/cpp/install-googletest
+	pytest -q --numprocesses 2 tests/macos
+
 # The instruction sets that this machine lacks, under emulation. This needs x86 Debian or Ubuntu.
 test-isas: $(BUILD)/packmul-tests
 	tests/cpp/emulate $(BUILD) $(SOME_FORMATS)
@@ -48,7 +53,7 @@ test-package: $(BUILD)/installed
 	cmake --build build/example
 	test "$$(build/example/wrap_mlx)" = "88 128"
 
-test-full: test-cpu test-oldest test-peers test-package
+test-full: test-cpu test-oldest test-peers test-package test-macos-source
 	$(MAKE) -j2 --output-sync test-cuda-source test-metal-source GPU_TESTS=--every-format
 	tests/cpp/emulate $(BUILD) '*'
 	tests/cpp/sanitize 600 '*'

@@ -21,7 +21,11 @@ class MetalQueue final : public detail::gpu::Queue {
   const detail::gpu::Backend& backend() const override { return detail::metal::backend(); }
   bool has_dense_product() override { return false; }
   void check_can_wait(std::string_view /*op*/, std::string_view /*why*/) override {}
-  void* fault_word() override { return nullptr; }
+
+  // Nothing reads it. The host gives one only when its caller has vouched for the input.
+  void* fault_word() override {
+    return std::bit_cast<void*>(nb::cast<uintptr_t>(host_.attr("fault_word")()));
+  }
 
   detail::gpu::Trusted& trusted() override {
     static detail::gpu::Trusted trusted;

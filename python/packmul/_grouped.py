@@ -47,13 +47,31 @@ def gmm(
         raise ValueError(
             f"gmm: grad_format must be one of {_GRADIENT_FORMATS}, not {grad_format!r}"
         )
-    spec, values = (rhs._spec, rhs._storage) if isinstance(rhs, QuantizedTensor) else (None, rhs)
+    spec, values = _stored(rhs)
     dtype = None if out_dtype is None else float_name(out_dtype, "gmm: out_dtype")
     gradient = (grad_format or lhs_format or "float").lower()
     formats = (lhs_format, rhs_format, None if gradient == "float" else gradient)
     offset = operator.index(group_offset)
     options = GmmOptions(spec, bool(transpose_rhs), offset, *formats, precision, dtype)
     return front_of(lhs).gmm(*_operands("gmm", lhs, values, group_sizes, existing_out), options)
+
+
+def counted_gmm(
+    lhs: Array,
+    rhs: Array | QuantizedTensor,
+    group_sizes: Array,
+    transpose_rhs: bool = False,
+    precision: str = "exact",
+    out_dtype: object = None,
+) -> Array:
+    """`gmm` for sizes that packmul has counted from the rows, and that no GPU need stop to check.
+
+    Wrong ones would still touch no memory that they should not, but Metal would only give NaN.
+    """
+    spec, values = _stored(rhs)
+    dtype = None if out_dtype is None else float_name(out_dtype, "gmm: out_dtype")
+    options = GmmOptions(spec, transpose_rhs, 0, precision=precision, out_dtype=dtype, counted=True)
+    return front_of(lhs).gmm(*_operands("gmm", lhs, values, group_sizes, None), options)
 
 
 def tgmm(
@@ -79,6 +97,10 @@ def tgmm(
     count = None if num_actual_groups is None else operator.index(num_actual_groups)
     options = TgmmOptions(operator.index(group_offset), count, dtype)
     return front_of(lhs).tgmm(*_operands("tgmm", lhs, rhs, group_sizes, existing_out), options)
+
+
+def _stored(rhs: Array | QuantizedTensor) -> tuple[str | None, Array]:
+    return (rhs._spec, rhs._storage) if isinstance(rhs, QuantizedTensor) else (None, rhs)
 
 
 def _operands(

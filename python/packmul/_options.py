@@ -36,6 +36,7 @@ class GmmOptions(NamedTuple):
     grad_format: str | None = None
     precision: str = "exact"
     out_dtype: str | None = None
+    counted: bool = False  # packmul counted the group sizes itself, so they need no check
 
     def rhs_shape(self, stored: Any) -> Any:
         return parse_spec(self.spec).shape if self.spec else stored
@@ -48,6 +49,7 @@ class TgmmOptions(NamedTuple):
     group_offset: int
     num_actual_groups: int | None
     out_dtype: str | None
+    counted: bool = False
 
     def result_shape(self, lhs: Any, rhs: Any, groups: int) -> tuple[int, int, int]:
         return tgmm_shape(lhs, rhs, groups, self.num_actual_groups)

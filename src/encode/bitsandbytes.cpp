@@ -36,7 +36,12 @@ void nearest_of_256(const Codebook& book, std::span<const float> values, Scaled 
 
 template <class Scaled>
 void nearest(const Codebook& book, std::span<const float> values, Scaled scaled, uint8_t* codes) {
-  (book.size == 16 ? nearest_of_16<Scaled> : nearest_of_256<Scaled>)(book, values, scaled, codes);
+  // On a GPU the size is a constant. Direct calls let one search be inlined, and the other dropped.
+  if (book.size == 16) {
+    nearest_of_16(book, values, scaled, codes);
+  } else {
+    nearest_of_256(book, values, scaled, codes);
+  }
 }
 
 // The native CPU back end snaps each value to one of 65536 points before it looks for a code.

@@ -69,7 +69,7 @@ PACKMUL_ALSO_FOR_AVX2 void feed(std::span<const Column> errors, const void* feed
 template <class Entries>
 void round_rows(const Entries& entries, const ArrayView& w, const Factors& factors,
                 int64_t first_row, int64_t rows, Parts& parts) {
-  const auto columns = std::ssize(factors.order);
+  const int64_t columns = std::ssize(factors.order);
   const Grouping grouping(parts.spec);
   const Scalings scalings(parts);
   const bool has_offset = parts.spec.format->has_offset();

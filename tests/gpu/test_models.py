@@ -1,14 +1,19 @@
 import copy
-import functools
 
 import peft
 import pytest
 import torch
+import transformers
+from transformers.integrations import hub_kernels
 
 import packmul
-import tiny_models
+from packmul._fronts.torch import metal
 from support import CHECKPOINTS
-from tiny_models import IDS, logits, save_model
+from tiny_models import IDS, load_exact, logits, save_model
+
+# In the older releases of Transformers that package is optional, and it runs no kernels without it.
+HAS_KERNELS = transformers.utils.is_kernels_available()
+needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="the package `kernels` is not usable")
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +26,40 @@ def mixtral(tmp_path_factory):
     return save_model("mixtral", tmp_path_factory.mktemp("mixtral"))
 
 
-# On a GPU, Transformers would fetch kernels of its own from the Hub.
-load_exact = functools.partial(tiny_models.load_exact, use_kernels=False)
+class NormRepository:
+    """Stands in for a kernel on the Hub. It notes the device of each input that it is given."""
+
+    def __init__(self):
+        self.inputs = []
+
+    def __deepcopy__(self, memo):
+        return self
+
+    def load(self):
+        inputs = self.inputs
+
+        class Norm(torch.nn.Module):
+            def forward(self, hidden_states):
+                inputs.append(hidden_states.device)
+                return type(self).forward(self, hidden_states)
+
+        return Norm
+
+
+@pytest.fixture(autouse=True)
+def hub_norm(request, device, monkeypatch):
+    """The only kernel that Transformers finds, for the device and not for the CPU."""
+    if not HAS_KERNELS:
+        yield None
+        return
+    from kernels import use_kernel_mapping
+
+    monkeypatch.setattr(hub_kernels, "register_kernel_mapping_transformers", lambda: None)
+    if request.config.getoption("emulated"):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    norm = NormRepository()
+    with use_kernel_mapping({"RMSNorm": {device.type: norm}}, inherit_mapping=False):
+        yield norm
 
 
 def assert_same_logits(model, expected, device):
@@ -36,6 +73,35 @@ def test_a_model_loads_onto_the_device(request, device, source):
     model = load_exact(folder, device_map=device.type)
     assert {each.device for each in (*model.parameters(), *model.buffers())} == {device}
     assert_same_logits(model, load_exact(folder), device)
+
+
+@needs_kernels
+@pytest.mark.parametrize("wanted", [True, False])
+def test_transformers_chooses_its_own_kernels_for_the_device(device, llama, hub_norm, wanted):
+    """It once chose them for the CPU, where the model is loaded."""
+    model = load_exact(llama, device_map=device.type, use_kernels=wanted)
+    assert model.use_kernels == wanted
+    assert_same_logits(model, load_exact(llama), device)
+    assert hub_norm.inputs == [device] * (5 if wanted else 0)
+
+
+@needs_kernels
+def test_a_kernel_config_is_read_for_the_device(device, llama, hub_norm, monkeypatch):
+    """Transformers drops the entries for devices that the model is not on."""
+    chosen = NormRepository()
+    monkeypatch.setattr("kernels.LayerRepository.load", lambda _: chosen.load())
+    config = transformers.KernelConfig({"RMSNorm": {device.type: "somebody/norms:Norm"}})
+    model = load_exact(llama, device_map=device.type, use_kernels=True, kernel_config=config)
+    logits(model, IDS.to(device))
+    assert (chosen.inputs, hub_norm.inputs) == ([device] * 5, [])
+
+
+@needs_kernels
+def test_a_model_that_is_partly_on_the_cpu_takes_none_of_those_kernels(device, llama, hub_norm):
+    model = load_exact(llama, device_map={"": device, "model.layers.1": "cpu"}, use_kernels=True)
+    assert not model.use_kernels
+    logits(model.train(), IDS.to(device))
+    assert not hub_norm.inputs
 
 
 def test_another_tool_s_checkpoint_generates(device):
@@ -76,6 +142,24 @@ def test_a_lora_step_matches_the_cpu_s(request, device, source):
     assert all(gradient.any() for gradient in gradients[0])
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
     assert_same_logits(model.eval().merge_and_unload(), expected.eval(), device)
+
+
+@pytest.mark.metal
+def test_experts_do_not_wait_to_read_back_sizes_that_they_counted(device, mixtral, monkeypatch):
+    settings = peft.LoraConfig(r=4, target_modules=[], target_parameters=["mlp.experts.down_proj"])
+    model = peft.get_peft_model(load_exact(mixtral), settings).to(device)
+    experts = model.base_model.model.model.layers[0].mlp.experts
+    x = torch.randn(3, 64, device=device, requires_grad=True)
+    routing = torch.tensor([[0, 3], [3, 1], [0, 1]], device=device), torch.ones(3, 2, device=device)
+    experts(x, *routing).sum().backward()  # each kernel's first use does wait
+
+    reads, read = [], metal.Buffers.read
+    monkeypatch.setattr(metal.Buffers, "read", lambda *given: reads.append(read(*given)))
+    experts(x, *routing).sum().backward()
+    assert not reads
+    with pytest.raises(ValueError, match="negative size"):
+        packmul.gmm(x, torch.ones(2, 64, 4, device=device), [-1, 2])
+    assert len(reads) == 1
 
 
 @pytest.mark.filterwarnings("ignore:packmul decodes")

@@ -6,7 +6,7 @@ map is made from the sizes that the layers really have.
 
 import logging
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,14 +24,40 @@ def check_device_map(device_map: DeviceMap) -> None:
             check_present(device, "device_map")
 
 
-def place(model: Any, device_map: DeviceMap, max_memory: Mapping[Any, Any] | None) -> None:
+def postpone_kernels(model: Any) -> Callable[[], None]:
+    """Hold back the call in which `from_pretrained` chooses Transformers' own kernels, since it
+    would choose them for the CPU. The result makes that call, with the arguments that it had."""
+    calls = []
+    model.set_use_kernels = lambda *args, **kwargs: calls.append((args, kwargs))
+
+    def choose() -> None:
+        del model.set_use_kernels
+        # It chooses once for the whole model, and a GPU's kernels can't run a CPU's layers.
+        if len({parameter.device.type for parameter in model.parameters()}) == 1:
+            for args, kwargs in calls:
+                model.set_use_kernels(*args, **kwargs)
+
+    return choose
+
+
+def place(
+    model: Any,
+    device_map: DeviceMap,
+    max_memory: Mapping[Any, Any] | None,
+    once_moved: Callable[[], None],
+) -> None:
+    """`once_moved` is called before Accelerate wraps any `forward`, so it may replace them."""
     if isinstance(device_map, str):
         device_map = _automatic(model, device_map, max_memory)
     devices = {name: check_present(to, "device_map") for name, to in (device_map or {}).items()}
     if len(set(devices.values())) > 1:
         _spread(model, devices)
-    elif devices:
+        once_moved()
+        _dispatch(model, devices)
+        return
+    if devices:
         model.to(next(iter(devices.values())))
+    once_moved()
 
 
 def _automatic(model: Any, way: str, max_memory: Mapping[Any, Any] | None) -> Mapping[str, Any]:
@@ -53,8 +79,6 @@ def _automatic(model: Any, way: str, max_memory: Mapping[Any, Any] | None) -> Ma
 
 
 def _spread(model: Any, devices: Mapping[str, torch.device]) -> None:
-    from accelerate import dispatch_model
-
     homes: dict[int, tuple[str, torch.device]] = {}
     tensors = [
         *model.named_parameters(remove_duplicate=False),
@@ -74,6 +98,10 @@ def _spread(model: Any, devices: Mapping[str, torch.device]) -> None:
             tensor.convert(operator.methodcaller("to", home))
         else:
             tensor.data = tensor.data.to(home)
+
+
+def _dispatch(model: Any, devices: Mapping[str, torch.device]) -> None:
+    from accelerate import dispatch_model
 
     # With the CPU as its main device, Accelerate runs the layers that are there instead of
     # copying them to a GPU for each step. Its hooks then move only activations.

@@ -5,7 +5,7 @@ keeps its casting, initializing and tying of weights away from packed bytes.
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from transformers.quantizers.base import HfQuantizer
 
 from packmul._files.tools.own import lowest_version
 from packmul._hf.config import PackmulConfig
-from packmul._hf.placement import DeviceMap, check_device_map, place
+from packmul._hf.placement import DeviceMap, check_device_map, place, postpone_kernels
 from packmul._hf.saving import portable_state_dict
 from packmul._hf.slots import reorient_adapters
 from packmul._hf.weights import WeightLoader
@@ -29,6 +29,7 @@ class PackmulQuantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs)
         self._loader: WeightLoader | None = None
         self._device_map: DeviceMap = None
+        self._choose_kernels: Callable[[], None] | None = None
 
     def update_device_map(self, device_map: DeviceMap) -> None:
         """Transformers gets none, and loads on the CPU."""
@@ -40,6 +41,8 @@ class PackmulQuantizer(HfQuantizer):
         self._loader = WeightLoader(
             model, config, self.pre_quantized, files, torch.get_default_dtype()
         )
+        if self._device_map is not None:
+            self._choose_kernels = postpone_kernels(model)
         return model
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
@@ -55,7 +58,9 @@ class PackmulQuantizer(HfQuantizer):
         loader, self._loader = self._loader, None
         assert loader is not None
         loader.finish()
-        place(model, self._device_map, self.quantization_config._max_memory)
+        choose_kernels, self._choose_kernels = self._choose_kernels, None
+        if choose_kernels is not None:
+            place(model, self._device_map, self.quantization_config._max_memory, choose_kernels)
         self.quantization_config._foreign = None
         if self.quantization_config.dequantize:
             self.remove_quantization_config(model)

@@ -9,7 +9,7 @@ from peft.tuners.lora import layer as lora
 from peft.tuners.lora.model import LoraModel
 from torch import Tensor
 
-from packmul._grouped import gmm
+from packmul._grouped import counted_gmm
 from packmul._torch.experts import Adapter, Experts
 from packmul._torch.layers import Linear
 
@@ -41,8 +41,8 @@ class ParamWrapper(lora.ParamWrapper):
     def _low_rank(self, adapter: str, rows: Tensor, sizes: Tensor) -> Tensor:
         down = self.lora_A[adapter].weight.unflatten(0, (self.num_experts, -1))
         up = self.lora_B[adapter].weight.unflatten(1, (-1, self.num_experts)).permute(2, 1, 0)
-        thin = gmm(rows, down, sizes, transpose_rhs=True, out_dtype=down.dtype)
-        change: Tensor = gmm(thin * self.scaling[adapter], up, sizes)
+        thin = counted_gmm(rows, down, sizes, transpose_rhs=True, out_dtype=down.dtype)
+        change: Tensor = counted_gmm(thin * self.scaling[adapter], up, sizes)
         return change
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from packmul._grouped import gmm
+from packmul._grouped import counted_gmm
 from packmul._tensor import QuantizedTensor
 from packmul._torch.distributed import ExpertShare
 from packmul._torch.module import PackedModule
@@ -79,9 +79,9 @@ class Experts(PackedModule):
         out: Any
         if isinstance(weight, PackedParameter):
             packed = QuantizedTensor(weight.spec, weight.packed)  # as torch.compile can follow
-            out = gmm(rows, packed, sizes, transpose_rhs=True, precision=self._precision())
+            out = counted_gmm(rows, packed, sizes, transpose_rhs=True, precision=self._precision())
         else:
-            out = gmm(rows, weight, sizes, transpose_rhs=not self.is_transposed)
+            out = counted_gmm(rows, weight, sizes, transpose_rhs=not self.is_transposed)
         for adapter in self.adapters.get(name, ()):
             out = (out + adapter(rows, sizes)).to(out.dtype)
         bias = getattr(self, f"{name}_bias", None)

@@ -1,6 +1,7 @@
 """Launching Metal kernels through PyTorch. The C++ library has chosen everything about them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,6 +10,16 @@ from numpy.typing import NDArray
 from packmul import _core
 
 _kernels: dict[str, Any] = {}
+_vouched = ContextVar("vouched", default=False)
+
+
+def vouching(operation: Callable[..., None], *arguments: Any) -> None:
+    """Call it with group sizes that are known to be good, so that they are not read back."""
+    token = _vouched.set(True)
+    try:
+        operation(*arguments)
+    finally:
+        _vouched.reset(token)
 
 
 class Buffers:
@@ -18,6 +29,7 @@ class Buffers:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._held: list[torch.Tensor] = []
+        self._fault_word = 0
         self.allocate(16)  # number 0, for the buffers that a kernel will not touch
 
     def core(self) -> _core.Gpu:
@@ -31,6 +43,13 @@ class Buffers:
 
     def allocate(self, size: int) -> int:
         return self.address(torch.empty(size, dtype=torch.uint8, device=self._device))
+
+    def fault_word(self) -> int:
+        """Without one, the library waits for the GPU to check ids and group sizes on the host."""
+        if not _vouched.get():
+            return 0
+        self._fault_word = self._fault_word or self.allocate(4)
+        return self._fault_word
 
     def read(self, host: NDArray[Any], address: int) -> None:
         torch.from_numpy(host).copy_(self._bytes(address)[: len(host)])
