@@ -33,6 +33,7 @@ def nvrtc(tmp_path, monkeypatch):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_that_was_emulated_compiles(nvrtc, capability):
     files = sorted(Path(os.environ["EMULATOR_SOURCES"]).glob("*.cu"))
+    files = [file for file in files if capability == 90 or "wgmma.mma" not in file.read_text()]
     assert files
 
     def build(file):

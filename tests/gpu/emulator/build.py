@@ -34,7 +34,7 @@ _METAL_INPUTS = {
 
 
 def runtime():
-    sources = [HERE / name for name in ("fibers.cpp", "ptx.cpp", "nvidia.cpp")]
+    sources = [HERE / name for name in ("fibers.cpp", "ptx.cpp", "staging.cpp", "nvidia.cpp")]
     text = "".join(file.read_text() for file in (*sources, ROOT / "src/cuda/api.h"))
     return _compile("runtime", text, ["-std=c++20", "-O2", f"-I{ROOT / 'src'}", *sources], "")
 
@@ -55,6 +55,7 @@ def kernel(file):
 
 
 def _cuda(source):
+    source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"void* \1 = emulator::shared();", source)
     source = re.sub(r'asm(?: volatile)?\(\s*((?:"[^"]*"\s*)+)(:[^;]*)\);', _call_for_ptx, source)
     name, parameters = re.search(r"__global__ .* (\w+)\(([^)]*)\) {", source).groups()
     types = [re.sub(r"__restrict__|\w+$", "", each) for each in parameters.split(",")]
@@ -64,10 +65,16 @@ def _cuda(source):
 
 
 def _call_for_ptx(match):
-    instruction, _, places = "".join(re.findall(r'"([^"]*)"', match[1])).partition(" ")
+    text = "".join(re.findall(r'"([^"]*)"', match[1])).rstrip(";")
+    instruction, _, places = text.partition(" ")
     operands = re.findall(r'"[=+]?\w"\(([^)]*)\)', match[2])
-    values = [operands[int(number)] for number in re.findall(r"%(\d+)", places)]
-    return f"ptx::{instruction.replace('.', '_')}({', '.join(values)});"
+    values = [operands[int(n)] if mark else n for mark, n in re.findall(r"(%?)(\d+)", places)]
+    if shape := re.fullmatch(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.(.*)", instruction):
+        count = int(shape[1]) // 2
+        sums = ", ".join(f"&{each}" for each in values[:count])
+        values[:count] = [f"ptx::Sums{{{count}, {{{sums}}}}}"]
+        instruction = f"wgmma.mma_async.{shape[2]}"
+    return f"ptx::{re.sub(r'[.:]+', '_', instruction)}({', '.join(values)});" if text else ";"
 
 
 def _metal(source):

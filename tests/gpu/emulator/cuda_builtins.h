@@ -7,6 +7,7 @@
 #define __global__
 #define __device__
 #define __grid_constant__
+#define __align__(bytes)
 #define __launch_bounds__(threads, blocks)
 #define __forceinline__ inline
 
@@ -30,6 +31,15 @@ float ceilf(float) noexcept;
 float floorf(float) noexcept;
 double log2(double) noexcept;
 double exp2(double) noexcept;
+}
+
+template <class Number>
+inline Number min(Number a, Number b) {
+  return a < b ? a : b;
+}
+
+inline unsigned long __cvta_generic_to_shared(const void* pointer) {
+  return emulator::shared_address(pointer);
 }
 
 inline float __uint_as_float(unsigned word) { return emulator::cast_bits<float>(word); }

@@ -6,9 +6,11 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -32,6 +34,7 @@ namespace emulator {
 namespace {
 
 constexpr size_t kStackWords = size_t{16} << 10;
+constexpr unsigned kReserved = 1024;  // of a block's memory, by the driver
 
 class Context {
  public:
@@ -75,6 +78,7 @@ struct Grid {
   Position at{};
   bool backwards = false;
   bool poisoned = false;
+  std::span<char> shared;
   void (*kernel)(void* const*) = nullptr;
   void* const* arguments = nullptr;
 };
@@ -148,7 +152,7 @@ unsigned short narrow(float value, int fraction_bits) {
 }  // namespace
 
 const char* run_grid(unsigned blocks, unsigned threads, void (*kernel)(void* const*),
-                     void* const* arguments) {
+                     void* const* arguments, unsigned shared_bytes) {
   if (blocks == 0 || threads == 0 || threads > 1024 || threads % kWarp != 0)
     return "a bad launch geometry";
   Grid& all = grid();
@@ -156,9 +160,11 @@ const char* run_grid(unsigned blocks, unsigned threads, void (*kernel)(void* con
   all.fibers.resize(std::max<size_t>(all.fibers.size(), threads));
   all.kernel = kernel;
   all.arguments = arguments;
+  const std::unique_ptr<void, decltype(&std::free)> given(std::aligned_alloc(1024, shared_bytes), std::free);
   for (all.at.block = 0; all.at.block < blocks; ++all.at.block) {
     all.backwards = !all.backwards;
     all.poisoned = false;
+    if (shared_bytes > 0) poison_shared(given.get(), shared_bytes);
     if (const char* error = run_block(threads)) return error;
   }
   return nullptr;
@@ -178,6 +184,19 @@ void across_warp(void (*operation)(void* const*), void* own) {
 void poison_shared(void* memory, unsigned long bytes) {
   if (!grid().poisoned) std::memset(memory, 0xFF, bytes);
   grid().poisoned = true;
+  grid().shared = {static_cast<char*>(memory), bytes};
+}
+
+void* shared() { return grid().shared.data(); }
+
+unsigned shared_address(const void* pointer) {
+  return kReserved + (static_cast<const char*>(pointer) - grid().shared.data());
+}
+
+void* shared_at(unsigned address, unsigned long bytes) {
+  const std::span<char> all = grid().shared;
+  if (address < kReserved || address - kReserved + bytes > all.size() || address % bytes != 0) std::abort();
+  return &all[address - kReserved];
 }
 
 float from_half(unsigned short code) {

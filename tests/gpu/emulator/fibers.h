@@ -16,7 +16,7 @@ struct Position {
 
 /// Gives null, or what the kernel did that a GPU forbids.
 const char* run_grid(unsigned blocks, unsigned threads, void (*kernel)(void* const* arguments),
-                     void* const* arguments);
+                     void* const* arguments, unsigned shared_bytes = 0);
 
 Position position();
 
@@ -28,6 +28,12 @@ void across_warp(void (*operation)(void* const* lanes), void* own);
 
 /// Fills a block's shared memory with NaN, for the first of its threads to call this.
 void poison_shared(void* memory, unsigned long bytes);
+
+/// The memory that `poison_shared` was last given, and places in it as PTX numbers them.
+void* shared();
+unsigned shared_address(const void* pointer);
+/// Ends the program unless that many bytes are inside it, and start on a multiple of their number.
+void* shared_at(unsigned address, unsigned long bytes);
 
 /// Conversions that a GPU has instructions for, written apart from the library's own.
 float from_half(unsigned short code);

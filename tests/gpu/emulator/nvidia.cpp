@@ -48,6 +48,7 @@ struct Function {
   void* library;
   void (*kernel)(void* const*) = nullptr;
   const unsigned long* sizes = nullptr;  // of the arguments, then 0
+  unsigned most_shared = 48 << 10;
 };
 
 struct Program {
@@ -140,8 +141,14 @@ Status cuDeviceGet(int* device, int index) {
 }
 
 Status cuDeviceGetAttribute(int* value, int attribute, int device) {
-  *value =
-      attribute == kMajorCapability ? capabilities.at(device) / 10 : capabilities.at(device) % 10;
+  const bool hopper = capabilities.at(device) == kHopper;
+  switch (attribute) {
+    case kMajorCapability: *value = capabilities.at(device) / 10; break;
+    case kMinorCapability: *value = capabilities.at(device) % 10; break;
+    case kMultiprocessors: *value = hopper ? 132 : 108; break;
+    case kSharedBytesEach: *value = (hopper ? 228 : 164) << 10; break;
+    default: return kInvalidValue;
+  }
   return kSuccess;
 }
 
@@ -179,11 +186,20 @@ Status cuModuleGetFunction(Handle* function, Handle module, const char* name) {
   return kSuccess;
 }
 
+Status cuFuncSetAttribute(Handle function, int attribute, int value) {
+  auto& changed = *static_cast<Function*>(function);
+  int each = 0;
+  cuDeviceGetAttribute(&each, kSharedBytesEach, changed.context == capabilities.data() ? 0 : 1);
+  if (attribute != kMostDynamicSharedBytes || value > each - 1024) return kInvalidValue;
+  changed.most_shared = value;
+  return kSuccess;
+}
+
 Status cuLaunchKernel(Handle function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
                       unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared,
                       Handle stream, void** arguments, void** extra) {
   const auto& launched = *static_cast<Function*>(function);
-  if (blocks_y * blocks_z * threads_y * threads_z != 1 || shared != 0 || extra != nullptr)
+  if (blocks_y * blocks_z * threads_y * threads_z != 1 || shared > launched.most_shared || extra != nullptr)
     return kInvalidValue;
   if (!contexts.empty() && contexts.back() != launched.context) return kInvalidHandle;
   std::vector<std::vector<char>> copies;
@@ -195,7 +211,7 @@ Status cuLaunchKernel(Handle function, unsigned blocks, unsigned blocks_y, unsig
     std::vector<void*> addresses;
     addresses.reserve(copies.size());
     for (std::vector<char>& copy : copies) addresses.push_back(copy.data());
-    const char* error = emulator::run_grid(blocks, threads, launched.kernel, addresses.data());
+    const char* error = emulator::run_grid(blocks, threads, launched.kernel, addresses.data(), shared);
     if (error != nullptr) std::fprintf(stderr, "emulator: %s\n", error);
     return error == nullptr ? kSuccess : kLaunchFailed;
   });
