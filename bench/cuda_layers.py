@@ -9,7 +9,7 @@ from torch import Tensor
 
 import packmul
 from cuda_timing import Contender, copies, dense, noise, packed, packed_copies
-from packmul import _core
+from packmul._fronts.torch.recordings import force_kernel
 from report import ratio
 
 SIDE = 8192
@@ -135,6 +135,6 @@ def routes() -> Rows:
     ours, counts = packed(noise(SIDE, SIDE), "affine4"), (1, 8, 16, 32, 64, 256, 512, 1024, 2048)
     yield ["8192 x 8192 `affine4`, µs by rows", *map(str, counts)]
     for route in ("rows", "fragments", "stages", "tiles", "dense"):
-        _core.force_gpu_kernel(route)
+        force_kernel(route)
         yield [f"`{route}`", *(f"{ours.microseconds(noise(n, SIDE)):.1f}" for n in counts)]
-    _core.force_gpu_kernel("")
+    force_kernel("")

@@ -7,7 +7,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "cuda/compiler.h"
-#include "cuda/queue.h"
+#include "cuda/recording.h"
 #include "gpu/route.h"
 #include "metal_queue.h"
 #include "names.h"
@@ -45,6 +45,12 @@ gpu::Resident resident(const TensorSpec& spec, const Buffer& storage) {
   return {spec.geometry().get(), bytes.data};
 }
 
+cuda::Stream stream_of(const nb::object& allocate, int device, uintptr_t handle) {
+  return {device, std::bit_cast<void*>(handle), [&](int64_t bytes) {
+            return std::bit_cast<void*>(nb::cast<uintptr_t>(allocate(bytes)));
+          }};
+}
+
 struct Gpu {
   /// For CUDA, what allocates scratch memory. For Metal, what does everything.
   nb::object host;
@@ -57,9 +63,7 @@ struct Gpu {
       MetalQueue queue(host);
       return operation(queue);
     }
-    const cuda::Stream stream{
-        *cuda_device, std::bit_cast<void*>(cuda_stream),
-        [this](int64_t bytes) { return std::bit_cast<void*>(nb::cast<uintptr_t>(host(bytes))); }};
+    const cuda::Stream stream = stream_of(host, *cuda_device, cuda_stream);
     detail::cuda::StreamQueue queue(stream);
     return operation(queue);
   }
@@ -190,6 +194,32 @@ void bind_grouped(nb::class_<Gpu>& type) {
       "existing_out"_a.none(), "out"_a);
 }
 
+// The addresses in the buffers are not used, and `repeat` takes them in the same order.
+void bind_recording(nb::module_& m, nb::class_<Gpu>& type) {
+  using detail::cuda::Address;
+  using detail::cuda::Recording;
+  nb::class_<Recording>(m, "Recording")
+      .def_prop_ro("scratch_bytes", &Recording::scratch_bytes)
+      .def("repeat", [](const Recording& self, uintptr_t stream, Address x, Address storage,
+                        Address bias, Address out, Address scratch) {
+        self.repeat(std::bit_cast<void*>(stream), {{x, storage, bias, out}, scratch});
+      });
+  type.def("record_linear", [](const Gpu& self, Buffer x, const TensorSpec& spec, Buffer storage,
+                               std::optional<Buffer> bias, std::string_view precision, Buffer out) {
+    precision_named("linear", precision);
+    int count = 0;
+    for (Buffer* buffer : {&x, &storage, bias ? &*bias : nullptr, &out}) {
+      const auto placeholder = std::bit_cast<uintptr_t>(Recording::placeholder(count++));
+      if (buffer != nullptr) std::get<0>(*buffer) = placeholder;
+    }
+    return Recording(stream_of(self.host, self.cuda_device.value(), self.cuda_stream),
+                     [&](gpu::Queue& queue) {
+                       gpu::multiply(queue, Product::kLinear, in_of(x), resident(spec, storage),
+                                     out_of(out), in_of(bias));
+                     });
+  }, "x"_a, "spec"_a, "storage"_a, "bias"_a.none(), "precision"_a, "out"_a);
+}
+
 }  // namespace
 
 void bind_gpu(nb::module_& m) {
@@ -199,6 +229,7 @@ void bind_gpu(nb::module_& m) {
   bind_rounding(type);
   bind_operations(type);
   bind_grouped(type);
+  bind_recording(m, type);
   m.def(
       "force_gpu_kernel",
       [](std::string_view name, int rows, int threads, int together, int slices, int64_t panel,

@@ -139,6 +139,13 @@ class Scheduler:
     def step(self) -> list[NewToken]: ...
 
 @final
+class Recording:
+    @property
+    def scratch_bytes(self) -> int: ...
+    def repeat(
+        self, stream: int, x: int, storage: int, bias: int, out: int, scratch: int, /
+    ) -> None: ...
+
 class Gpu:
     """The functions of the same names on a device. An array is its address, type name and shape."""
 
@@ -149,6 +156,7 @@ class Gpu:
     def plan(
         self, spec: Spec, rows: int, dtype: str, precision: str, op: str
     ) -> tuple[str, str, str, str]: ...
+    record_linear: Callable[..., Recording]
     fake_quantize: Callable[..., None]
     fake_quantize_backward: Callable[..., None]
     dequantize: Callable[..., None]

@@ -2,6 +2,7 @@
 // tests/gpu/compilers/abi.cpp holds these to the real ones.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -22,6 +23,22 @@ inline constexpr int kSharedBytesEach = 81;
 inline constexpr int kMostDynamicSharedBytes = 8;
 inline constexpr unsigned kPortableAndMapped = 0x01 | 0x02;
 inline constexpr int kNotCapturing = 0;
+/// What NVIDIA calls programmatic dependent launch.
+inline constexpr int kMayStartEarly = 6;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) std::array<int, 16> value;
+};
+
+struct LaunchConfig {
+  std::array<unsigned, 3> blocks;
+  std::array<unsigned, 3> threads;
+  unsigned shared_bytes;
+  Handle stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
 
 struct Driver {
   Library library{"PACKMUL_CUDA_DRIVER", {"libcuda.so.1"}, "install NVIDIA's driver"};
@@ -37,8 +54,7 @@ struct Driver {
   Status (*cuModuleLoadData)(Handle*, const void*) = library["cuModuleLoadData"];
   Status (*cuModuleGetFunction)(Handle*, Handle, const char*) = library["cuModuleGetFunction"];
   Status (*cuFuncSetAttribute)(Handle, int, int) = library["cuFuncSetAttribute"];
-  Status (*cuLaunchKernel)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                           unsigned, Handle, void**, void**) = library["cuLaunchKernel"];
+  Status (*cuLaunchKernelEx)(const LaunchConfig*, Handle, void**, void**) = library["cuLaunchKernelEx"];
   Status (*cuStreamSynchronize)(Handle) = library["cuStreamSynchronize"];
   Status (*cuStreamIsCapturing)(Handle, int*) = library["cuStreamIsCapturing"];
   Status (*cuMemAlloc_v2)(Address*, size_t) = library["cuMemAlloc_v2"];

@@ -80,9 +80,9 @@ constexpr std::array kKernels{
     Kernel{Kind::kBands, "gpu/kernel/bands.h", 128, "rww"},
     Kernel{Kind::kDecode, "gpu/kernel/decode.h", 128, "rw"},
     Kernel{Kind::kEmbedding, "gpu/kernel/embedding.h", 128, "rrww"},
-    Kernel{Kind::kFragments, "cuda/kernel/fragments.h", 256, "rrwrr"},
-    Kernel{Kind::kStages, "cuda/kernel/stages.h", 128, "rrwrr", write_staging},
-    Kernel{Kind::kFinish, "cuda/kernel/finish.h", 128, "rwr"},
+    Kernel{Kind::kFragments, "cuda/kernel/fragments.h", 256, "rrwrr", nullptr, true},
+    Kernel{Kind::kStages, "cuda/kernel/stages.h", 128, "rrwrr", write_staging, true},
+    Kernel{Kind::kFinish, "cuda/kernel/finish.h", 128, "rwr", nullptr, true},
     Kernel{Kind::kReorder, "cuda/kernel/reorder.h", 256, "rrw"},
     Kernel{Kind::kEncode, "cuda/kernel/encode.h", 128, "rwwrw", write_encoder},
     Kernel{Kind::kBrevitasGradient, "cuda/kernel/brevitas_gradient.h", 64, "rrww", write_encoder},
@@ -97,9 +97,11 @@ void write_entry(SourceWriter& out, const Variant& variant, const Kernel& kernel
   out.line("extern \"C\" __global__ void __launch_bounds__(packmul::kThreads, ", blocks, ") ",
            variant.name(), "(");
   out.line("    const __grid_constant__ packmul::Arguments arguments,");
+  // What is restricted is taken to be constant, and could be read before a wait for earlier work.
+  const char* pointer = kernel.starts_early ? "uint8_t* buffer" : "uint8_t* __restrict__ buffer";
   std::string passed;
   for (size_t i = 1; i <= kernel.buffers.size(); ++i) {
-    out.line(kernel.buffers[i - 1] == 'r' ? "    const " : "    ", "uint8_t* __restrict__ buffer",
+    out.line(kernel.buffers[i - 1] == 'r' ? "    const " : "    ", pointer,
              i, i < kernel.buffers.size() ? "," : ") {");
     passed += concat(", buffer", i);
   }

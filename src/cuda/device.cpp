@@ -1,5 +1,6 @@
 #include "cuda/device.h"
 
+#include <array>
 #include <memory>
 #include <optional>
 
@@ -126,6 +127,26 @@ Handle Device::function(const gpu::Variant& variant) {
     check(driver().cuFuncSetAttribute(function, kMostDynamicSharedBytes, bytes), "preparing " + name);
   }
   return functions_[variant] = function;
+}
+
+void Device::launch(Handle function, const gpu::Launch& launch, const void* const* buffers,
+                    Handle stream) const {
+  // The driver takes the address of each argument, and only reads it.
+  std::array<const void*, kMostBuffers + 1> arguments{launch.arguments.data()};
+  for (size_t i = 0; i < launch.buffers.size(); ++i) {
+    arguments.at(i + 1) = static_cast<const void*>(&buffers[i]);
+  }
+  LaunchAttribute early{kMayStartEarly, {1}};
+  const LaunchConfig config{
+      .blocks = {static_cast<unsigned>(launch.blocks), 1, 1},
+      .threads = {static_cast<unsigned>(backend().threads(launch.variant)), 1, 1},
+      .shared_bytes = static_cast<unsigned>(launch.variant.staging.shared_bytes),
+      .stream = stream,
+      .attributes = &early,
+      .attribute_count = capability_ >= kHopper && backend()[launch.variant.kind].starts_early};
+  const Status status = driver().cuLaunchKernelEx(
+      &config, function, const_cast<void**>(arguments.data()), nullptr);  // NOLINT(*-const-cast)
+  if (status != 0) check(status, "launching " + launch.variant.name());
 }
 
 bool Device::has_cublas() { return cublas().has_value(); }

@@ -48,6 +48,11 @@ class Device {
   void make_fault_word();
   Handle function(const gpu::Variant& variant);
 
+  static constexpr int kMostBuffers = 7;
+  /// `buffers` take the place of the launch's own.
+  void launch(Handle function, const gpu::Launch& launch, const void* const* buffers,
+              Handle stream) const;
+
   static constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;  // NVIDIA's advice for Hopper
   static bool has_cublas();
   void multiply(const gpu::DenseProduct& product, Handle stream, void* workspace);

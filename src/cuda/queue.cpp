@@ -34,7 +34,7 @@ void* StreamQueue::allocate(int64_t bytes) {
 
 void StreamQueue::run(const gpu::Step& step) {
   if (const auto* kernel = std::get_if<gpu::Launch>(&step)) {
-    launch(*kernel);
+    device_.launch(device_.function(kernel->variant), *kernel, kernel->buffers.data(), stream_.handle);
   } else if (const auto* clear = std::get_if<gpu::Clear>(&step)) {
     check(driver().cuMemsetD8Async(address_of(clear->address), 0, clear->bytes, stream_.handle),
           "cuMemsetD8Async");
@@ -42,19 +42,6 @@ void StreamQueue::run(const gpu::Step& step) {
     if (workspace_ == nullptr) workspace_ = allocate(Device::kWorkspaceBytes);
     device_.multiply(std::get<gpu::DenseProduct>(step), stream_.handle, workspace_);
   }
-}
-
-void StreamQueue::launch(const gpu::Launch& launch) {
-  // The driver takes the address of each argument, and only reads it.
-  std::vector<const void*> arguments{launch.arguments.data()};
-  for (const void* const& buffer : launch.buffers)
-    arguments.push_back(static_cast<const void*>(&buffer));
-  const Status status = driver().cuLaunchKernel(
-      device_.function(launch.variant), static_cast<unsigned>(launch.blocks), 1, 1,
-      backend().threads(launch.variant), 1, 1, launch.variant.staging.shared_bytes, stream_.handle,
-      const_cast<void**>(arguments.data()),
-      nullptr);  // NOLINT(*-const-cast)
-  if (status != 0) check(status, "launching " + launch.variant.name());
 }
 
 void StreamQueue::read(void* host, const void* address, int64_t bytes) {

@@ -31,7 +31,6 @@ class StreamQueue final : public gpu::Queue {
   void finish();
 
  private:
-  void launch(const gpu::Launch& launch);
   void wait() const;
 
   const packmul::cuda::Stream& stream_;

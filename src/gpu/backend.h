@@ -18,6 +18,8 @@ struct Kernel {
   std::string_view buffers;  ///< 'r' for each that it only reads, and 'w' for the others.
   /// Adds what the file needs from its back end, if anything.
   void (*write_support)(SourceWriter& out, const Variant& variant) = nullptr;
+  /// It may start before earlier work has ended, and waits for that itself.
+  bool starts_early = false;
 };
 
 /// What routes need to know of one GPU.

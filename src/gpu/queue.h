@@ -82,6 +82,8 @@ class Queue {
   virtual Processor processor() const { return {}; }
   virtual Trusted& trusted() = 0;
   virtual bool has_dense_product() = 0;
+  /// Another, if this one only takes note of its steps.
+  virtual Queue& for_trials() { return *this; }
 
   /// Scratch memory on a multiple of 16 bytes, which lasts for all that this queue is given.
   virtual void* allocate(int64_t bytes) = 0;

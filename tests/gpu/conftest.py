@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import packmul
-from packmul import _core
+from packmul._fronts.torch.recordings import force_kernel
 
 sys.path.insert(0, str(Path(__file__).parent))
 
@@ -53,4 +53,4 @@ def device(request):
             pytest.exit(f"PyTorch finds no {kind} device; tests/gpu/run uses the emulator", 1)
         torch.manual_seed(0)
         yield torch.device(kind, 0)
-    _core.force_gpu_kernel("")
+    force_kernel("")

@@ -5,7 +5,7 @@ import torch
 
 import packmul
 from comparing import BF16, F16, F32, assert_product, assert_same, decoded, uneven, weight_rounding
-from packmul import _core
+from packmul._fronts.torch.recordings import force_kernel
 
 SIZES = [[0, 3, 0, 5, 0], [0, 0, 0, 0, 0], [1, 70, 2, 0, 33]]
 
@@ -41,7 +41,7 @@ def test_every_format(device, format):
     "route", ["", "rows", "tiles", pytest.param("fragments", marks=pytest.mark.cuda)]
 )
 def test_packed_experts_of_awkward_shapes(device, route):
-    _core.force_gpu_kernel(route)
+    force_kernel(route)
     for sizes, (outputs, inputs) in zip(SIZES, [(33, 96), (16, 32), (50, 160)], strict=True):
         q = packmul.quantize(uneven(5, outputs, inputs, dtype=F16), "affine4")
         check_packed(device, q, sizes, BF16)

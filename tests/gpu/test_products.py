@@ -3,7 +3,7 @@ import torch
 
 import packmul
 from comparing import BF16, F16, F32, assert_product, assert_same, decoded, misaligned, uneven
-from packmul import _core
+from packmul._fronts.torch.recordings import force_kernel
 from packmul._cli import selftest
 
 ROUTES = [
@@ -35,7 +35,7 @@ def check(device, q, rows, dtype, op="linear", bias=None, moved=lambda x: x):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_every_format_on_every_route(device, format, route):
-    _core.force_gpu_kernel(route)
+    force_kernel(route)
     group = {"nvfp4": 16, "mxfp4": 32}.get(format, 64)
     dtype = F16 if format in ("int7", "affine8", "dynamic8") else BF16
     for outputs, inputs in ((1, 64), (33, 192), (64, 2240)):
@@ -55,14 +55,14 @@ def test_any_number_of_rows(device, dtype):
         check(device, q, rows, dtype, bias=torch.randn(48).to(dtype) if rows % 2 else None)
         for rows in (1, 2, 5, 8, 9, 17, 33, 65, 130, 200)
     }
-    on_cuda = {"rows", "tiles", "dense"} if dtype == F32 else {"fragments", "dense"}
+    on_cuda = {"rows", "tiles", "dense"} if dtype == F32 else {"fragments", "stages"}
     assert kernels == (on_cuda if device.type == "cuda" else {"rows", "tiles"})
     check(device, q, 200, dtype, "matmul")
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_awkward_shapes_and_groups(device, route):
-    _core.force_gpu_kernel(route)
+    force_kernel(route)
     general = route in ("tiles", "dense")  # the others need groups on multiples of 16 inputs
     for shape, options, fits in [
         ((7, 7), {}, route != "fragments"),
@@ -83,7 +83,7 @@ def test_awkward_shapes_and_groups(device, route):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_double_quantization(device, route):
-    _core.force_gpu_kernel(route)
+    force_kernel(route)
     for inputs in (320, 352):  # in the second, groups straddle rows
         q = packmul.quantize(uneven(70, inputs), "nf4", axis=None, double_quant=True)
         assert check(device, q, 3, BF16) == route
@@ -112,7 +112,7 @@ def test_activations_in_any_arrangement(device):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_nan_and_inf_reach_their_own_row_only(device, route):
-    _core.force_gpu_kernel(route)
+    force_kernel(route)
     q = packmul.quantize(uneven(40, 104, dtype=F16), "affine4").to(device)
     x = torch.randn(4, 104).to(BF16)
     clean = packmul.linear(x.to(device), q).cpu()
@@ -124,7 +124,7 @@ def test_nan_and_inf_reach_their_own_row_only(device, route):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_sums_are_float32(device, route):
-    _core.force_gpu_kernel(route)
+    force_kernel(route)
     w = torch.cat([torch.ones(16, 128), -torch.ones(16, 128)], 1)
     w[:, -1] = 0
     x = torch.full((2, 256), 3000, dtype=F16)

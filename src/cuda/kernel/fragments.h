@@ -63,11 +63,6 @@ INLINE Sums add_turns(Thread self, const Arguments& product, Weight weight, int6
     const int64_t row = band.first + least(n * 8 + self.index % kWarp / 4, band.count - 1);
     rows[n] = x + (row * product.depth + octet * kOctet) * 2;
   }
-  if constexpr (Whole) {
-    UNROLLED for (int turn = 1; turn < kLead; ++turn) {
-      prefetch_step(weight, four.rows[0], self.warp + turn * kWarps, octet);
-    }
-  }
 
   Sums sums{};
   const int blocks = int(product.weight.blocks);
@@ -131,13 +126,23 @@ INLINE void run(Thread self, Shared& shared, const Arguments& product, const uin
                 const uint8_t* packed, uint8_t* out, const uint8_t* extra, const uint8_t* bands) {
   // The bands of the same outputs run together, so that they share the weights' trip from memory.
   const uint32_t pair = uint32_t(self.block) / uint32_t(product.bands);
-  const Band band = find_band(product, bands, self.block - pair * product.bands, kRows);
-  if (band.count == 0) return;
   const int64_t first = int64_t(pair) * kOutputs;
   const int own = self.index % kWarp / 4 * 4;
+  const auto prefetch_first_turns = [&](int64_t matrix) {
+    if (!are_whole(product.weight, matrix, first + kOutputs)) return;
+    const Row row = find_whole(product.weight, matrix, first + own);
+    UNROLLED for (int turn = 0; turn < kLead; ++turn) {
+      prefetch_step({&product.weight, packed}, row, self.warp + turn * kWarps, self.index % 4);
+    }
+  };
+  if (product.listed_bands == 0) prefetch_first_turns(0);
+  wait_for_earlier_work();
+  const Band band = find_band(product, bands, self.block - pair * product.bands, kRows);
+  if (band.count == 0) return;
 
   Sums sums{};
   if (band.matrix >= 0) {
+    if (product.listed_bands != 0) prefetch_first_turns(band.matrix);
     const Weight weight = open_weight(self, product.weight, packed, shared.table, kGain);
     x = rows_for(product, x, first);
     sums = are_whole(product.weight, band.matrix, first + kOutputs)

@@ -101,6 +101,7 @@ INLINE void run(Thread self, Shared& shared, const Arguments& product, const uin
   const int64_t first = int64_t((in_layer - top * wide) / together) * kThreads;
   const int count = int(least(kThreads, product.result.outputs - first));
 
+  wait_for_earlier_work();
   const Band band = find_band(product, bands, over_bands ? layer : down, kRows);
   const int64_t line = int64_t(down) * kRows;
   const int64_t input = layer * product.slice;

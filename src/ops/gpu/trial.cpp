@@ -118,7 +118,7 @@ float product_tolerance(std::initializer_list<DType> dtypes) {
 void run_once_tried(const CodePath& path, const Job& job,
                     const std::function<void(Trial&)>& prepare) {
   const std::string_view op = path.op;
-  Queue& queue = job.queue();
+  Queue& queue = job.queue().for_trials();
   if (const std::vector<Variant> untried = job.untrusted(path); !untried.empty()) {
     queue.check_can_wait(op, concat("try ", names_of(untried), ", which has not run before"));
     Trial trial(queue);

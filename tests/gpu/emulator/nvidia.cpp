@@ -195,19 +195,21 @@ Status cuFuncSetAttribute(Handle function, int attribute, int value) {
   return kSuccess;
 }
 
-Status cuLaunchKernel(Handle function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
-                      unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared,
-                      Handle stream, void** arguments, void** extra) {
+Status cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** arguments, void** extra) {
   const auto& launched = *static_cast<Function*>(function);
-  if (blocks_y * blocks_z * threads_y * threads_z != 1 || shared > launched.most_shared || extra != nullptr)
-    return kInvalidValue;
+  const unsigned blocks = config->blocks[0];
+  const unsigned threads = config->threads[0];
+  const unsigned shared = config->shared_bytes;
+  const bool flat = config->blocks == std::array{blocks, 1U, 1U} && config->threads == std::array{threads, 1U, 1U};
+  const bool too_old = config->attribute_count > 0 && launched.context == capabilities.data();
+  if (!flat || too_old || shared > launched.most_shared || extra != nullptr) return kInvalidValue;
   if (!contexts.empty() && contexts.back() != launched.context) return kInvalidHandle;
   std::vector<std::vector<char>> copies;
   for (size_t i = 0; launched.sizes[i] != 0; ++i) {
     const auto* bytes = static_cast<const char*>(arguments[i]);
     copies.emplace_back(bytes, bytes + launched.sizes[i]);
   }
-  return queue(stream, [=]() mutable {
+  return queue(config->stream, [=]() mutable {
     std::vector<void*> addresses;
     addresses.reserve(copies.size());
     for (std::vector<char>& copy : copies) addresses.push_back(copy.data());

@@ -189,6 +189,9 @@ def pretending(kind):
         members = {
             "device": property(device_of),
             "is_cpu": property(lambda tensor: device_of(tensor) == CPU),
+            "is_cuda": property(lambda tensor: device_of(tensor).type == "cuda"),
+            "is_mps": property(lambda tensor: device_of(tensor).type == "mps"),
+            "get_device": lambda tensor: -1 if tensor.is_cpu else device_of(tensor).index,
             "to": _to,
             "cpu": lambda tensor: _to(tensor, CPU),
             "numpy": _numpy,

@@ -52,6 +52,8 @@ def needs_dispatch(x: Tensor, other: Tensor | None) -> bool:
 
 def under_autocast(x: Tensor) -> Tensor:
     """Cast an activation as autocast would for PyTorch's own products."""
+    if not torch._C._is_any_autocast_enabled() and not x.is_mps:  # which that leaves out
+        return x
     kind = "cpu" if x.is_cpu or x.is_meta else x.device.type
     if torch.is_autocast_enabled(kind) and x.is_floating_point():
         return x.to(torch.get_autocast_dtype(kind))

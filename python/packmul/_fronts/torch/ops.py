@@ -10,6 +10,7 @@ from torch import Tensor
 
 from packmul import _core
 from packmul._dtypes import to_core
+from packmul._fronts.torch import recordings
 from packmul._fronts.torch.arrays import from_numpy, to_numpy
 from packmul._fronts.torch.devices import runner_for
 from packmul._fronts.torch.library import define, needs_dispatch, under_autocast
@@ -71,9 +72,12 @@ def _linear_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
 
 
 def _linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str) -> Tensor:
+    key = recordings.key_of(x, storage, spec, bias, precision) if x.is_cuda else None
+    if key is not None and (recorded := recordings.known.get(key)) is not None:
+        return recorded.repeat(x, storage, bias)
     out = _linear_result(x, storage, spec)
     on = runner_for(x, "linear")
-    on.core.linear(
+    arguments = (
         on.floats(x, "linear: x"),
         parse_spec(spec),
         on.input(storage, "linear: the weight"),
@@ -81,6 +85,9 @@ def _linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precisio
         precision,
         on.output(out),
     )
+    on.core.linear(*arguments)
+    if key is not None:
+        recordings.keep(key, on.core.record_linear(*arguments), out)
     return out
 
 
