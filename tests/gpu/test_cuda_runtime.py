@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import packmul
-from comparing import BF16, F16, assert_same, uneven
+from comparing import BF16, F16, assert_product, assert_same, decoded, misaligned, uneven
 from emulator import tensors
 from packmul import _core
+from packmul._fronts.torch import recordings
+from packmul._fronts.torch.recordings import force_kernel
 
 pytestmark = pytest.mark.cuda
 
@@ -69,6 +71,25 @@ def test_work_goes_on_torch_s_stream_and_the_context_is_restored(device):
     with pytest.raises(ValueError, match="the last axis"):
         packmul.linear(torch.zeros(1, 3, device=device), q.to(device))
     assert tensors.driver().emulator_context_depth() == 0
+
+
+@pytest.mark.parametrize(
+    ("kernel", "wishes"), [("fragments", {}), ("stages", {"slices": 2}), ("dense", {"panel": 16})]
+)
+def test_a_recorded_call_takes_other_tensors(device, kernel, wishes):
+    force_kernel(kernel, **wishes)
+    for turn in range(3):
+        q = packmul.quantize(uneven(48, 256, dtype=BF16), "affine4")
+        x, bias = torch.randn(3, 256).to(BF16), torch.randn(48)
+        there = misaligned(x.to(device)) if turn == 2 else x.to(device)
+        weights, sizes = decoded(q)
+        actual = packmul.linear(there, q.to(device), bias.to(device))
+        assert_product(actual, x, weights.T, sizes.T, bias.double(), BF16)
+        assert len(recordings.known) == 1
+    with pytest.raises(ValueError, match="bias"):
+        packmul.linear(x.to(device), q.to(device), bias[:40].to(device))
+    with pytest.raises(ValueError, match="the weight is on cpu"):
+        packmul.linear(x.to(device), q, bias.to(device))
 
 
 SOURCE = 'extern "C" __global__ void nothing(int unused) {}\n'

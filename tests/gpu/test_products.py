@@ -167,12 +167,12 @@ def test_devices_do_not_mix(device):
 
 def test_the_plan_says_what_runs_and_why(device):
     def plan(rows, dtype=BF16, precision="exact", **options):
-        q = packmul.quantize(uneven(4, 128), "nf4", **options).to(device)
+        q = packmul.quantize(uneven(16, 128), "nf4", **options).to(device)
         return packmul.plan(q, rows, precision, dtype=dtype)
 
     kernels = [plan(1, F32).kernel, plan(1).kernel, plan(32).kernel, plan(4096).kernel]
     if device.type == "cuda":
-        assert kernels == ["rows", "fragments", "fragments", "dense"]
+        assert kernels == ["rows", "fragments", "stages", "dense"]
     else:
         assert kernels == ["rows", "rows", "tiles", "tiles"]
     assert not plan(1).note
