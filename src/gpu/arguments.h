@@ -18,6 +18,8 @@ PACKMUL_CONSTANT int kStep = 64;
 /// The columns of a panel that one block of `pack` takes, and one of `decode`.
 PACKMUL_CONSTANT int kStrip = 256;
 PACKMUL_CONSTANT int kDecodedStrip = 2048;
+/// Up to this many columns, offsets within a panel fit 31 bits.
+PACKMUL_CONSTANT int64_t kLongestFastRow = 1 << 26;
 
 /// GPUs divide slowly, so a power of two comes with its logarithm. Other divisors have -1.
 struct Divisor {

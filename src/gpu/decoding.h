@@ -34,8 +34,6 @@ ArrayArguments describe(const View& array) {
   return {static_cast<int64_t>(array.dtype), is_aligned(array.data)};
 }
 
-/// Up to this many columns, offsets within a panel fit 31 bits.
-inline constexpr int64_t kLongestFastRow = int64_t{1} << 26;
 
 /// As in `WeightArguments`.
 bool is_regular(const Geometry& geometry);

@@ -39,7 +39,7 @@ FAULTS = {
     "a write before the reads": (
         "int3",
         20,
-        "second); wait_for_block(); }=>second); }",
+        "kSheetStride); wait_for_block(); }=>kSheetStride); }",
         "tiles",
     ),
     "a wrong index": ("int4", 1, "scalings.rows[i % 4],=>scalings.rows[(i + 1) % 4],", "rows"),

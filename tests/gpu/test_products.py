@@ -43,6 +43,13 @@ def test_every_format_on_every_route(device, format, route):
         assert check(device, q, 3, dtype) == route
 
 
+def test_full_tiles_in_both_directions(device, format):
+    force_kernel("tiles")
+    q = packmul.quantize(uneven(72, 256, dtype=F16), format)
+    for op in ("linear", "matmul"):
+        check(device, q, 5, BF16 if device.type == "mps" else F32, op)
+
+
 def test_matmul(device, format):
     q = packmul.quantize(uneven(75, 100, dtype=F16), format, 32)
     check(device, q, 5, F16 if format in ("int7", "affine8", "dynamic8") else BF16, "matmul")

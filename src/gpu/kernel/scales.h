@@ -76,10 +76,8 @@ INLINE uint32_t get_number(Weight weight, ARGUMENTS FieldArguments& field, int b
   return cut_number(get<uint32_t>(numbers, at), next, bits, shift);
 }
 
-/// Padding counts as part of a row's last group.
-INLINE Scaling get_scaling(Weight weight, Row row, int64_t column) {
+INLINE StoredScaling get_stored_scaling(Weight weight, Row row, int64_t group) {
   ARGUMENTS WeightArguments& shape = *weight.shape;
-  const int64_t group = divide(row.start + least(column, shape.columns - 1), shape.group);
   StoredScaling stored = {get_number(weight, shape.scales, kScaleBits, row, group), 0, 0, 0};
   if (kOffsetBits > 0) stored.offset = get_number(weight, shape.offsets, kOffsetBits, row, group);
   if (kIsNested) {
@@ -93,5 +91,12 @@ INLINE Scaling get_scaling(Weight weight, Row row, int64_t column) {
       stored.super_offset = get_number(weight, shape.super_offsets, kSuperBits, row, super);
     }
   }
-  return decode_scaling(weight, stored);
+  return stored;
+}
+
+/// Padding counts as part of a row's last group.
+INLINE Scaling get_scaling(Weight weight, Row row, int64_t column) {
+  ARGUMENTS WeightArguments& shape = *weight.shape;
+  const int64_t group = divide(row.start + least(column, shape.columns - 1), shape.group);
+  return decode_scaling(weight, get_stored_scaling(weight, row, group));
 }

@@ -6,22 +6,13 @@
 #pragma once
 
 #include "gpu/kernel/results.h"
-#include "gpu/kernel/values.h"
+#include "gpu/kernel/runs.h"
 
 typedef ProductArguments Arguments;
-
-PACKMUL_CONSTANT int kPerWord = kDType == kFloat32 ? 1 : kDType == kInt8 ? 4 : 2;
-PACKMUL_CONSTANT int kSheetInputs = kSheetWords * kPerWord;
 
 struct Shared {
   alignas(16) float sheets[2 * kTile * kSheetStride];  // at the end, the sums
   Table table;
-};
-
-/// An octet of a sheet. It runs along a line, or else across eight lines at one input.
-struct SheetOctet {
-  int line;
-  int input;
 };
 
 /// Neighbouring threads should read neighbouring memory, and write to different banks.
@@ -31,44 +22,6 @@ INLINE SheetOctet octet_of(int item, bool across, bool packed) {
   if (packed) return {item % kTile, item / kTile * kOctet};
   return {item / octets, item % octets * kOctet};
 }
-
-INLINE void stage(SHARED float* sheet, SheetOctet place, bool across, Floats values) {
-  const int first = place.line * kSheetStride * kPerWord + place.input;
-  if (across || kDType == kFloat32) {
-    UNROLLED for (int i = 0; i < kOctet; ++i) {
-      const int index = first + i * (across ? kSheetStride * kPerWord : 1);
-      if (kDType == kFloat32) {
-        sheet[index] = values.at[i];
-      } else if (kDType == kInt8) {
-        reinterpret_cast<SHARED int8_t*>(sheet)[index] = int8_t(values.at[i]);
-      } else {
-        reinterpret_cast<SHARED uint16_t*>(sheet)[index] =
-            uint16_t(narrow_pair(kDType, values.at[i], 0.0F));
-      }
-    }
-    return;
-  }
-  UNROLLED for (int i = 0; i < kOctet; i += kPerWord) {
-    uint32_t word = 0;
-    if (kDType == kInt8) {
-      UNROLLED for (int j = 0; j < kPerWord; ++j) {
-        word |= (uint32_t(int(values.at[i + j])) & 255) << 8 * j;
-      }
-    } else {
-      word = narrow_pair(kDType, values.at[i], values.at[(i + 1) % kOctet]);
-    }
-    sheet[(first + i) / kPerWord] = float_of(word);
-  }
-}
-
-/// The lines and inputs of a factor from a sheet's first on. Beyond the counts a sheet holds zeros.
-struct Window {
-  int64_t matrix;
-  int64_t line;
-  int64_t lines;
-  int64_t input;
-  int64_t inputs;
-};
 
 INLINE void stage_plain(Thread self, SHARED float* sheet, ARGUMENTS OperandArguments& operand,
                         const DEVICE uint8_t* array, Window window) {
@@ -105,6 +58,47 @@ INLINE void stage_packed(Thread self, SHARED float* sheet, Weight weight, bool a
   }
 }
 
+template <class Runs>
+INLINE void add_runs(Thread self, THREAD Square& square, SHARED float* sheets, PlainRuns left,
+                     Runs right, int64_t steps) {
+  left.fetch_next();
+  right.fetch_next();
+  for (; steps > 0; --steps) {
+    left.put_in(sheets);
+    right.put_in(sheets + kTile * kSheetStride);
+    wait_for_block();
+    if (steps > 1) {
+      left.fetch_next();
+      right.fetch_next();
+    }
+    add_sheets(self, square, sheets, sheets + kTile * kSheetStride);
+    wait_for_block();
+  }
+}
+
+/// Adds the full steps if they can be moved in runs, and gives the inputs that it took.
+INLINE int64_t add_full_steps(Thread self, THREAD Square& square, SHARED float* sheets,
+                              ARGUMENTS Arguments& product, const DEVICE uint8_t* left,
+                              const DEVICE uint8_t* right, Weight weight, Window rows,
+                              Window columns) {
+  const int64_t steps = rows.inputs / kSheetWords;
+  const bool across = product.across != 0;
+  if (kDType != kFloat32 || steps == 0 || !PlainRuns::fit(product.left, rows) ||
+      !(kPacked ? packed_runs_fit(product.weight, across, columns)
+                : PlainRuns::fit(product.right, columns))) {
+    return 0;
+  }
+  const PlainRuns own(self, product.left, left, rows);
+  if (!kPacked) {
+    add_runs(self, square, sheets, own, PlainRuns(self, product.right, right, columns), steps);
+  } else if (across) {
+    add_runs(self, square, sheets, own, PackedRuns<true>(self, weight, columns), steps);
+  } else {
+    add_runs(self, square, sheets, own, PackedRuns<false>(self, weight, columns), steps);
+  }
+  return steps * kSheetWords;
+}
+
 INLINE void run(Thread self, SHARED Shared& shared, ARGUMENTS Arguments& product,
                 const DEVICE uint8_t* left, const DEVICE uint8_t* right, DEVICE uint8_t* out,
                 const DEVICE uint8_t* extra, const DEVICE uint8_t* bands,
@@ -131,6 +125,11 @@ INLINE void run(Thread self, SHARED Shared& shared, ARGUMENTS Arguments& product
   if (band.matrix >= 0) {
     Weight weight = {};
     if (kPacked) weight = open_weight(self, product.weight, right, shared.table, 1.0F);
+    const int64_t done =
+        add_full_steps(self, square, shared.sheets, product, left, right, weight, rows,
+                       {band.matrix, column, outputs - column, rows.input, rows.inputs});
+    rows.input += done;
+    rows.inputs -= done;
     SHARED float* second = shared.sheets + kTile * kSheetStride;
     for (; rows.inputs > 0; rows.input += kSheetInputs, rows.inputs -= kSheetInputs) {
       const Window columns = {band.matrix, column, outputs - column, rows.input, rows.inputs};

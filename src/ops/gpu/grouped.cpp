@@ -9,9 +9,9 @@ namespace {
 
 // A trial's groups. The first is not local, one is empty, and a row is left over.
 constexpr int64_t kTrialOffset = 1;
-constexpr int64_t kTrialGroupedRows = 23;
+constexpr int64_t kTrialGroupedRows = 43;
 
-Trial::Input trial_sizes(Trial& trial, DType dtype) { return trial.integers(dtype, {2, 3, 0, 17}); }
+Trial::Input trial_sizes(Trial& trial, DType dtype) { return trial.integers(dtype, {2, 3, 0, 37}); }
 
 void check_sizes(Queue& queue, std::string_view op, const ArrayView& group_sizes, int64_t rows) {
   if (queue.fault_word() == nullptr)
@@ -168,10 +168,10 @@ void tgmm(Queue& queue, const ArrayView& lhs, const ArrayView& rhs, const ArrayV
     const bool turned = options.transpose_lhs;
     const auto left = trial.floats(
         lhs.dtype, turned ? Shape{kTrialGroupedRows, kLines} : Shape{kLines, kTrialGroupedRows});
-    const auto right = trial.floats(rhs.dtype, {kTrialGroupedRows, kTrialRows});
+    const auto right = trial.floats(rhs.dtype, {kTrialGroupedRows, kLines});
     const auto groups = trial_sizes(trial, group_sizes.dtype);
     const auto result =
-        trial.output(out.dtype, {3, kLines, kTrialRows}, product_tolerance({out.dtype}));
+        trial.output(out.dtype, {3, kLines, kLines}, product_tolerance({out.dtype}));
     const TgmmOptions small{.transpose_lhs = turned, .group_offset = kTrialOffset};
     packmul::tgmm(left.host.view(), right.host.view(), groups.host.view(), result.expected, small);
     add_tgmm(trial.job, left.device, right.device, groups.device, result.actual, small, route);

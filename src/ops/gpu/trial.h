@@ -16,8 +16,9 @@ namespace packmul::detail::gpu {
 inline constexpr int64_t kTrialRows = 40;
 inline constexpr int64_t kTrialColumns = 640;
 
-/// For `stages` they have only whole ones, which give work to every warp of a block.
+/// For `stages` they have only whole ones. It and `tiles` get a full block, and part of another.
 inline int64_t trial_rows(const Route& route) {
+  if (route.kind == Kind::kTiles) return kTile + kOctet;
   return route.kind == Kind::kStages ? route.staging.threads + kLanes : kTrialRows;
 }
 
