@@ -30,7 +30,12 @@ def by_rows() -> Rows:
     for rows in (1, 8, 16, 17, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096):
         x, target = noise(rows, SIDE), 3 if rows <= 16 else 1.5 if rows <= 64 else 0.8
         kernel = packmul.plan(ours.weights[0], rows, dtype=x.dtype).kernel
-        yield [str(rows), kernel, _race(ours, theirs, x, target), _race(gradient, their_gradient, x)]
+        yield [
+            str(rows),
+            kernel,
+            _race(ours, theirs, x, target),
+            _race(gradient, their_gradient, x),
+        ]
 
 
 def shapes() -> Rows:

@@ -6,9 +6,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
-#include "cuda/compiler.h"
 #include "cuda/recording.h"
-#include "gpu/route.h"
 #include "metal_queue.h"
 #include "names.h"
 #include "ops/checks.h"
@@ -204,20 +202,23 @@ void bind_recording(nb::module_& m, nb::class_<Gpu>& type) {
                         Address bias, Address out, Address scratch) {
         self.repeat(std::bit_cast<void*>(stream), {{x, storage, bias, out}, scratch});
       });
-  type.def("record_linear", [](const Gpu& self, Buffer x, const TensorSpec& spec, Buffer storage,
-                               std::optional<Buffer> bias, std::string_view precision, Buffer out) {
-    precision_named("linear", precision);
-    int count = 0;
-    for (Buffer* buffer : {&x, &storage, bias ? &*bias : nullptr, &out}) {
-      const auto placeholder = std::bit_cast<uintptr_t>(Recording::placeholder(count++));
-      if (buffer != nullptr) std::get<0>(*buffer) = placeholder;
-    }
-    return Recording(stream_of(self.host, self.cuda_device.value(), self.cuda_stream),
-                     [&](gpu::Queue& queue) {
-                       gpu::multiply(queue, Product::kLinear, in_of(x), resident(spec, storage),
-                                     out_of(out), in_of(bias));
-                     });
-  }, "x"_a, "spec"_a, "storage"_a, "bias"_a.none(), "precision"_a, "out"_a);
+  type.def(
+      "record_linear",
+      [](const Gpu& self, Buffer x, const TensorSpec& spec, Buffer storage,
+         std::optional<Buffer> bias, std::string_view precision, Buffer out) {
+        precision_named("linear", precision);
+        int count = 0;
+        for (Buffer* buffer : {&x, &storage, bias ? &*bias : nullptr, &out}) {
+          const auto placeholder = std::bit_cast<uintptr_t>(Recording::placeholder(count++));
+          if (buffer != nullptr) std::get<0>(*buffer) = placeholder;
+        }
+        return Recording(stream_of(self.host, self.cuda_device.value(), self.cuda_stream),
+                         [&](gpu::Queue& queue) {
+                           gpu::multiply(queue, Product::kLinear, in_of(x), resident(spec, storage),
+                                         out_of(out), in_of(bias));
+                         });
+      },
+      "x"_a, "spec"_a, "storage"_a, "bias"_a.none(), "precision"_a, "out"_a);
 }
 
 }  // namespace
@@ -230,24 +231,6 @@ void bind_gpu(nb::module_& m) {
   bind_operations(type);
   bind_grouped(type);
   bind_recording(m, type);
-  m.def(
-      "force_gpu_kernel",
-      [](std::string_view name, int rows, int threads, int together, int slices, int64_t panel,
-         bool warpgroups) {
-        gpu::force_route({gpu::route_named(name), rows, threads, together, slices, panel, !warpgroups});
-      },
-      "name"_a, "rows"_a = 0, "threads"_a = 0, "together"_a = 0, "slices"_a = 0, "panel"_a = 0,
-      "warpgroups"_a = true);
-  m.def(
-      "compile_cuda",
-      [](const std::string& name, const std::string& source, int capability) {
-        const std::string image = [&] {
-          const nb::gil_scoped_release release;
-          return detail::cuda::compile(name, source, capability);
-        }();
-        return nb::bytes(image.data(), image.size());
-      },
-      "name"_a, "source"_a, "capability"_a);
 }
 
 }  // namespace packmul::bindings

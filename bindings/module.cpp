@@ -314,4 +314,5 @@ NB_MODULE(_core, m) {
   bind_decoder(m);
   bind_runtime(m);
   bind_gpu(m);
+  bind_gpu_probes(m);
 }

@@ -54,7 +54,8 @@ struct Driver {
   Status (*cuModuleLoadData)(Handle*, const void*) = library["cuModuleLoadData"];
   Status (*cuModuleGetFunction)(Handle*, Handle, const char*) = library["cuModuleGetFunction"];
   Status (*cuFuncSetAttribute)(Handle, int, int) = library["cuFuncSetAttribute"];
-  Status (*cuLaunchKernelEx)(const LaunchConfig*, Handle, void**, void**) = library["cuLaunchKernelEx"];
+  Status (*cuLaunchKernelEx)(const LaunchConfig*, Handle, void**,
+                             void**) = library["cuLaunchKernelEx"];
   Status (*cuStreamSynchronize)(Handle) = library["cuStreamSynchronize"];
   Status (*cuStreamIsCapturing)(Handle, int*) = library["cuStreamIsCapturing"];
   Status (*cuMemAlloc_v2)(Address*, size_t) = library["cuMemAlloc_v2"];

@@ -30,11 +30,12 @@ void write_start_product(SourceWriter& out, const Variant& variant) {
     sums += concat(i > 0 ? ", " : "", "\"+f\"(sums[", i / 4, "].at[", i % 4, "])");
   }
   out.line("INLINE void start_product(Fragment* sums, const Words& weights, uint64_t slab) {");
-  out.line("  asm volatile(\"wgmma.mma_async.sync.aligned.m64n", variant.rows, "k16.f32", type, type,
-           " {", places, "}, {%", count, ", %", count + 1, ", %", count + 2, ", %", count + 3, "}, %",
-           count + 4, ", 1, 1, 1, ", int{variant.staging.left_across}, ";\"");
+  out.line("  asm volatile(\"wgmma.mma_async.sync.aligned.m64n", variant.rows, "k16.f32", type,
+           type, " {", places, "}, {%", count, ", %", count + 1, ", %", count + 2, ", %", count + 3,
+           "}, %", count + 4, ", 1, 1, 1, ", int{variant.staging.left_across}, ";\"");
   out.line("    : ", sums);
-  out.line(R"(    : "r"(weights.at[0]), "r"(weights.at[1]), "r"(weights.at[2]), "r"(weights.at[3]),)");
+  out.line(
+      R"(    : "r"(weights.at[0]), "r"(weights.at[1]), "r"(weights.at[2]), "r"(weights.at[3]),)");
   out.line(R"(      "l"(slab) : "memory");)", "\n}");
 }
 
@@ -43,7 +44,8 @@ void write_staging(SourceWriter& out, const Variant& variant) {
   out.constant("kSharedBytes", staging.shared_bytes);
   out.constant("kLeftAcross", staging.left_across);
   out.constant("kAcross", staging.right_across);
-  out.include(variant.format != nullptr ? "cuda/kernel/packed_factor.h" : "cuda/kernel/plain_factor.h");
+  out.include(variant.format != nullptr ? "cuda/kernel/packed_factor.h"
+                                        : "cuda/kernel/plain_factor.h");
   if (staging.warpgroups) write_start_product(out, variant);
   out.include(staging.warpgroups ? "cuda/kernel/warpgroups.h" : "cuda/kernel/warps.h");
 }
@@ -93,7 +95,9 @@ constexpr std::array kKernels{
 
 void write_entry(SourceWriter& out, const Variant& variant, const Kernel& kernel) {
   // Up to 16 rows wait on memory, so their registers must leave room for a second block.
-  const int blocks = variant.kind == Kind::kFragments && variant.rows <= 16 ? 2 : std::max(variant.staging.together, 1);
+  const int blocks = variant.kind == Kind::kFragments && variant.rows <= 16
+                         ? 2
+                         : std::max(variant.staging.together, 1);
   out.line("extern \"C\" __global__ void __launch_bounds__(packmul::kThreads, ", blocks, ") ",
            variant.name(), "(");
   out.line("    const __grid_constant__ packmul::Arguments arguments,");
@@ -101,8 +105,8 @@ void write_entry(SourceWriter& out, const Variant& variant, const Kernel& kernel
   const char* pointer = kernel.starts_early ? "uint8_t* buffer" : "uint8_t* __restrict__ buffer";
   std::string passed;
   for (size_t i = 1; i <= kernel.buffers.size(); ++i) {
-    out.line(kernel.buffers[i - 1] == 'r' ? "    const " : "    ", pointer,
-             i, i < kernel.buffers.size() ? "," : ") {");
+    out.line(kernel.buffers[i - 1] == 'r' ? "    const " : "    ", pointer, i,
+             i < kernel.buffers.size() ? "," : ") {");
     passed += concat(", buffer", i);
   }
   if (variant.staging.shared_bytes > 0) {

@@ -124,7 +124,8 @@ Handle Device::function(const gpu::Variant& variant) {
   check(driver().cuModuleLoadData(&module, image.c_str()), "loading " + name);
   check(driver().cuModuleGetFunction(&function, module, name.c_str()), "finding " + name);
   if (const int bytes = variant.staging.shared_bytes; bytes > 0) {
-    check(driver().cuFuncSetAttribute(function, kMostDynamicSharedBytes, bytes), "preparing " + name);
+    check(driver().cuFuncSetAttribute(function, kMostDynamicSharedBytes, bytes),
+          "preparing " + name);
   }
   return functions_[variant] = function;
 }

@@ -34,7 +34,8 @@ void* StreamQueue::allocate(int64_t bytes) {
 
 void StreamQueue::run(const gpu::Step& step) {
   if (const auto* kernel = std::get_if<gpu::Launch>(&step)) {
-    device_.launch(device_.function(kernel->variant), *kernel, kernel->buffers.data(), stream_.handle);
+    device_.launch(device_.function(kernel->variant), *kernel, kernel->buffers.data(),
+                   stream_.handle);
   } else if (const auto* clear = std::get_if<gpu::Clear>(&step)) {
     check(driver().cuMemsetD8Async(address_of(clear->address), 0, clear->bytes, stream_.handle),
           "cuMemsetD8Async");

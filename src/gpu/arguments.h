@@ -41,7 +41,7 @@ struct WeightArguments {
   int64_t inner;
   int64_t groups_per_row;
   int64_t rows_start_groups;
-  int64_t ragged;  ///< Groups may end inside an octet.
+  int64_t ragged;   ///< Groups may end inside an octet.
   int64_t regular;  ///< Shifts alone lead from a column to its scales.
   Divisor group;
   Divisor super_group;

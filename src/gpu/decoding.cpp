@@ -17,12 +17,13 @@ Divisor group_divisor(const Geometry& geometry) {
 }
 
 void launch_decode(Job& job, Resident weight, DecodeArguments arguments, void* out) {
-  arguments.in_octets = arguments.weight.ragged == 0 && arguments.weight.columns <= kLongestFastRow &&
-                        arguments.inner == 1 && arguments.out.aligned != 0 &&
-                        arguments.columns % kOctet == 0 && arguments.first_column % kBlock == 0;
+  arguments.in_octets = arguments.weight.ragged == 0 &&
+                        arguments.weight.columns <= kLongestFastRow && arguments.inner == 1 &&
+                        arguments.out.aligned != 0 && arguments.columns % kOctet == 0 &&
+                        arguments.first_column % kBlock == 0;
   job.launch(weight.variant(Kind::kDecode),
-             ceil_div(arguments.rows, kLanes) * ceil_div(arguments.columns, kDecodedStrip), arguments,
-             {weight.bytes, out});
+             ceil_div(arguments.rows, kLanes) * ceil_div(arguments.columns, kDecodedStrip),
+             arguments, {weight.bytes, out});
 }
 
 }  // namespace
@@ -69,7 +70,7 @@ void add_dequantize(Job& job, Resident weight, const MutableArrayView& out) {
                  .inner = geometry.inner,
                  .saturates = 1,
                  .out = describe(out),
-.in_octets = 0},
+                 .in_octets = 0},
                 out.data);
 }
 
@@ -83,7 +84,7 @@ void add_decode(Job& job, Resident weight, Rectangle part, DType dtype, void* ou
                  .inner = 1,
                  .saturates = 0,
                  .out = {static_cast<int64_t>(dtype), is_aligned(out)},
-.in_octets = 0},
+                 .in_octets = 0},
                 out);
 }
 

@@ -34,7 +34,6 @@ ArrayArguments describe(const View& array) {
   return {static_cast<int64_t>(array.dtype), is_aligned(array.data)};
 }
 
-
 /// As in `WeightArguments`.
 bool is_regular(const Geometry& geometry);
 

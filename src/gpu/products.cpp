@@ -233,16 +233,18 @@ void add_tgmm(Job& job, const ArrayView& lhs, const ArrayView& rhs, const ArrayV
 
 Route plain_route(const Queue& queue, const Operand& left, const Operand& right, int64_t rows,
                   bool left_across, bool right_across) {
-  const DType dtype = common_type(queue.backend(), left, right, left.array.shape[left_across ? 0 : 1]);
+  const DType dtype =
+      common_type(queue.backend(), left, right, left.array.shape[left_across ? 0 : 1]);
   const auto copyable = [&](const Operand& operand) {
     const Shape& shape = operand.array.shape;
     return operand.array.dtype == dtype && operand.scales == nullptr &&
            is_aligned(operand.array.data) && shape.back() % kOctet == 0 &&
            *std::max_element(shape.begin(), shape.end()) <= kLongestFastRow;
   };
-  return choose_route(PlainProblem{&queue.backend(), queue.processor(), dtype,
-                                   copyable(left) && copyable(right), rows, left_across, right_across},
-                      forced_route());
+  return choose_route(
+      PlainProblem{&queue.backend(), queue.processor(), dtype, copyable(left) && copyable(right),
+                   rows, left_across, right_across},
+      forced_route());
 }
 
 }  // namespace packmul::detail::gpu

@@ -38,12 +38,14 @@ struct Fit {
     const bool whole = geometry.rows % kLanes == 0 && is_regular(geometry);
     // The rows can be put in the weight's order, if each block's outputs have only one.
     const auto reorders = [&](int outputs) {
-      return !spec.is_ordered() || (problem.along && !problem.grouped &&
-                                    (spec.section_rows == geometry.rows || spec.section_rows % outputs == 0));
+      return !spec.is_ordered() ||
+             (problem.along && !problem.grouped &&
+              (spec.section_rows == geometry.rows || spec.section_rows % outputs == 0));
     };
     rows = direct && problem.along && !spec.is_ordered();
     fragments = direct && problem.along && halves && vectors && reorders(2 * kLanes);
-    stages = direct && halves && vectors && whole && reorders(256) && least > 0 && most <= kLongestFastRow * 16;
+    stages = direct && halves && vectors && whole && reorders(256) && least > 0 &&
+             most <= kLongestFastRow * 16;
     dense = problem.has_dense_product && !problem.grouped && least > 0 &&
             most <= std::numeric_limits<int32_t>::max();
     if (stages) return;
@@ -54,7 +56,9 @@ struct Fit {
     } else if (halves && !vectors) {
       reason = "the fused tensor-core kernels need rows that start on multiples of 16 bytes";
     } else if (halves && !whole && (problem.rows > kFewRows || !fragments)) {
-      reason = "the kernel for many rows needs a weight of whole panels of 16 rows, in groups of a power of two";
+      reason =
+          "the kernel for many rows needs a weight of whole panels of 16 rows, in groups of a "
+          "power of two";
     }
   }
 
@@ -137,7 +141,8 @@ Route choose_route(const Problem& problem, const Wish& wish) {
 
 Route choose_route(const PlainProblem& problem, const Wish& wish) {
   const bool halves = problem.dtype == DType::kFloat16 || problem.dtype == DType::kBFloat16;
-  if (!problem.backend->has(Kind::kStages) || !halves || !problem.copyable || wish.kind == Kind::kTiles) {
+  if (!problem.backend->has(Kind::kStages) || !halves || !problem.copyable ||
+      wish.kind == Kind::kTiles) {
     return {Kind::kTiles, problem.dtype};
   }
   const Work work{problem.rows, 0, 0, 16, true, problem.left_across, problem.right_across};
@@ -148,7 +153,8 @@ Route choose_route(const PlainProblem& problem, const Wish& wish) {
 
 std::optional<Kind> route_named(std::string_view name) {
   if (name.empty()) return std::nullopt;
-  constexpr std::array kKinds{Kind::kRows, Kind::kFragments, Kind::kStages, Kind::kTiles, Kind::kDense};
+  constexpr std::array kKinds{Kind::kRows, Kind::kFragments, Kind::kStages, Kind::kTiles,
+                              Kind::kDense};
   std::array<std::string_view, kKinds.size()> names;
   std::transform(kKinds.begin(), kKinds.end(), names.begin(), kind_name);
   return kKinds.at(choose("force_route", "kernel", name, names));

@@ -53,7 +53,7 @@ Route choose_route(const Problem& problem, const Wish& wish);
 struct PlainProblem {
   const Backend* backend;
   Processor processor;
-  DType dtype;  ///< That they are multiplied in.
+  DType dtype;    ///< That they are multiplied in.
   bool copyable;  ///< Both are of that type, unscaled, and in aligned octets.
   int64_t rows;
   bool left_across;

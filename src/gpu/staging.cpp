@@ -17,7 +17,8 @@ constexpr int kReservedBytes = 1024;  // the driver's, for each block
 int least_shared_bytes(int threads, int rows, int bits) {
   const int weights = bits == 16 ? threads * kStep * 2 : threads * bits * 10;
   const int scalings = bits == 16 ? 0 : threads * 64;
-  return std::max(3 * (rows * kStep * 2 + weights) + scalings + 3072, rows * (threads + 4) * 4 + 1024);
+  return std::max(3 * (rows * kStep * 2 + weights) + scalings + 3072,
+                  rows * (threads + 4) * 4 + 1024);
 }
 
 Staging staging_for(const Processor& processor, const Work& work, int rows, const Wish& wish) {
@@ -25,7 +26,8 @@ Staging staging_for(const Processor& processor, const Work& work, int rows, cons
     return processor.shared_bytes / (least_shared_bytes(threads, rows, work.bits) + kReservedBytes);
   };
   const int threads = wish.threads > 0 && room_for(wish.threads) > 0 ? wish.threads : 128;
-  const int together = std::min(wish.together > 0 ? wish.together : 256 / threads, room_for(threads));
+  const int together =
+      std::min(wish.together > 0 ? wish.together : 256 / threads, room_for(threads));
   return {.threads = threads,
           .together = together,
           .shared_bytes = (processor.shared_bytes / together - kReservedBytes) / 1024 * 1024,
@@ -48,7 +50,8 @@ int64_t time_of(const Processor& processor, const Work& work, int rows, int slic
 
 Route staged_route(const Processor& processor, const Work& work, const Wish& wish) {
   const int64_t steps = ceil_div(work.depth, kStep);
-  const auto enough = static_cast<int>(std::clamp<int64_t>(round_up(work.rows, kRowsStep), kRowsStep, kMostRows));
+  const auto enough =
+      static_cast<int>(std::clamp<int64_t>(round_up(work.rows, kRowsStep), kRowsStep, kMostRows));
   Route route{.kind = Kind::kStages, .rows = enough};
   int64_t best = std::numeric_limits<int64_t>::max();
   for (int rows = enough; rows > 0 && !work.grouped; rows -= kRowsStep) {

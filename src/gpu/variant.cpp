@@ -30,8 +30,9 @@ std::string suffix_for(const Scales& scales) {
 std::string_view kind_name(Kind kind) {
   // In the order of Kind.
   constexpr std::array<std::string_view, 15> kNames{
-      "rows", "tiles", "bands", "decode", "embedding", "fragments", "stages", "finish", "reorder",
-      "encode", "brevitas_gradient", "pack", "peak", "mean", "dense"};
+      "rows",   "tiles",  "bands",   "decode", "embedding",         "fragments",
+      "stages", "finish", "reorder", "encode", "brevitas_gradient", "pack",
+      "peak",   "mean",   "dense"};
   return kNames.at(static_cast<size_t>(kind));
 }
 

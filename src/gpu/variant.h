@@ -35,7 +35,7 @@ std::string_view kind_name(Kind kind);
 
 /// How a block of `stages` is laid out. For other kernels it is all zeros.
 struct Staging {
-  int threads = 0;  ///< It has as many outputs.
+  int threads = 0;   ///< It has as many outputs.
   int together = 0;  ///< Blocks that a multiprocessor must hold at once.
   int shared_bytes = 0;
   bool warpgroups = false;
@@ -59,7 +59,9 @@ struct Variant {
   std::string_view encoder = {};  ///< A `NamedEncoder`'s name, and its file.
   std::string_view encoder_file = {};
 
-  auto key() const { return std::tie(kind, format, scales, dtype, rows, span, ordered, staging, encoder); }
+  auto key() const {
+    return std::tie(kind, format, scales, dtype, rows, span, ordered, staging, encoder);
+  }
   bool operator==(const Variant& other) const { return key() == other.key(); }
   bool operator<(const Variant& other) const { return key() < other.key(); }
 

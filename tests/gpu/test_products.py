@@ -3,8 +3,8 @@ import torch
 
 import packmul
 from comparing import BF16, F16, F32, assert_product, assert_same, decoded, misaligned, uneven
-from packmul._fronts.torch.recordings import force_kernel
 from packmul._cli import selftest
+from packmul._fronts.torch.recordings import force_kernel
 
 ROUTES = [
     "rows",

@@ -81,7 +81,8 @@ class Factor {
   }
 
   INLINE void load_scalings(int step) {
-    if (finds_scalings()) loaded_ = load_four_scalings(weight_, scaled_row(step), scaled_column(step));
+    if (finds_scalings())
+      loaded_ = load_four_scalings(weight_, scaled_row(step), scaled_column(step));
   }
 
   INLINE void store_scalings(int step) {
@@ -121,7 +122,8 @@ class Factor {
       const int output = i / 2;
       const int pair = i % 2;
       if constexpr (kStaysNarrow) {
-        const uint32_t origin = kOffset == Offset::kZeroPoint ? offsets.at[output] : origin_at(kZero);
+        const uint32_t origin =
+            kOffset == Offset::kZeroPoint ? offsets.at[output] : origin_at(kZero);
         weights(output, pair) =
             multiply_add_pairs(integer_pair(quads.at[output], pair, origin), scales.at[output],
                                kOffset == Offset::kFloat ? offsets.at[output] : kMinusZeros);

@@ -28,10 +28,10 @@ class Factor {
       UNROLLED for (int pair = 0; pair < 2; ++pair) {
         TwoWords outputs[2];
         UNROLLED for (int i = 0; i < 2; ++i) {
-          const uint32_t own = piece_at(self_.warp / 2 * kStep + lane % 4 * 2 + i,
-                                        self_.warp % 2 * 4 + lane / 8);
-          outputs[i] = get<TwoWords>(stage.bytes + own + (part * 16 + pair * 8) * kRunBytes,
-                                     lane / 4 % 2);
+          const uint32_t own =
+              piece_at(self_.warp / 2 * kStep + lane % 4 * 2 + i, self_.warp % 2 * 4 + lane / 8);
+          outputs[i] =
+              get<TwoWords>(stage.bytes + own + (part * 16 + pair * 8) * kRunBytes, lane / 4 % 2);
         }
         UNROLLED for (int i = 0; i < 4; ++i) {
           weights(i, pair) =

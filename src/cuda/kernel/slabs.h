@@ -55,7 +55,8 @@ class SlabCopier {
       if (run + kRunsAtOnce > Lines && to_ >= (Lines - run) * kRunBytes) break;
       const int line = Across ? run / kStep * kStep : line_in(run);
       const int input = Across ? run % kStep : 0;
-      const uint64_t offset = Across ? uint64_t(stride_) * input + 2 * line : uint64_t(stride_) * line;
+      const uint64_t offset =
+          Across ? uint64_t(stride_) * input + 2 * line : uint64_t(stride_) * line;
       start_copy(shared_address(&slab) + to_ + run * kRunBytes, from_ + offset,
                  line < lines_ && input < inputs_);
     }

@@ -105,10 +105,10 @@ INLINE void run(Thread self, Shared& shared, const Arguments& product, const uin
   const Band band = find_band(product, bands, over_bands ? layer : down, kRows);
   const int64_t line = int64_t(down) * kRows;
   const int64_t input = layer * product.slice;
-  const Window rows =
-      over_bands ? Window{0, line, int(least(kRows, product.rows - line)), band.first, int(band.count)}
-                 : Window{0, band.first, int(band.count), input,
-                          int(least(product.slice, product.depth - input))};
+  const Window rows = over_bands ? Window{0, line, int(least(kRows, product.rows - line)),
+                                          band.first, int(band.count)}
+                                 : Window{0, band.first, int(band.count), input,
+                                          int(least(product.slice, product.depth - input))};
   if (rows.lines == 0) return;
 
   Sums sums{};

@@ -14,7 +14,8 @@ INLINE uint64_t describe_part(const Slab<kRows>& slab, int part) {
   constexpr uint64_t kToNextEightRuns = uint64_t(8 * kRunBytes / 16) << 32;
   constexpr uint32_t kToNextLines = (kLeftAcross ? kStep * kRunBytes / 16 : 1) << 16;
   const uint32_t start = shared_address(&slab) % (1 << 18) / 16;
-  return kSwizzled | kToNextEightRuns | (kToNextLines + start + part * (kLeftAcross ? kRunBytes : 2));
+  return kSwizzled | kToNextEightRuns |
+         (kToNextLines + start + part * (kLeftAcross ? kRunBytes : 2));
 }
 
 template <int Latest>

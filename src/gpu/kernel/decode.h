@@ -32,7 +32,8 @@ INLINE void decode_whole(Thread self, ARGUMENTS Arguments& given, Weight weight,
   const uint32_t first = uint32_t(given.first_column + strip.column);
   const uint32_t end = first + uint32_t(least(kDecodedStrip, given.columns - strip.column));
   for (uint32_t column = first + octet * kOctet; column < end; column += kThreads * 2) {
-    const FourCodes codes = get_four_codes<true>(weight, four, int(column / kBlock), self.index & 3);
+    const FourCodes codes =
+        get_four_codes<true>(weight, four, int(column / kBlock), self.index & 3);
     const FourScalings scalings = get_four_scalings<true>(weight, four, int(column));
     UNROLLED for (int row = 0; row < 4; ++row) {
       Floats values;

@@ -16,7 +16,8 @@ INLINE bool are_whole(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t 
 INLINE Row find_whole(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t index) {
   const int lane = int(index) & (kLanes - 1);
   const int64_t overall = matrix * shape.rows + index;
-  const int64_t codes_at = shape.codes_at + ((overall - lane) * shape.blocks * kBits + lane) * kQuad;
+  const int64_t codes_at =
+      shape.codes_at + ((overall - lane) * shape.blocks * kBits + lane) * kQuad;
   return {codes_at, kLineBytes, 0, overall - lane, lane, kLanes, overall * shape.groups_per_row};
 }
 

@@ -16,7 +16,8 @@ INLINE Band find_band(ARGUMENTS ProductArguments& product, const DEVICE uint8_t*
 INLINE const DEVICE uint8_t* rows_for(ARGUMENTS ProductArguments& product, const DEVICE uint8_t* x,
                                       int64_t output) {
   if (!kOrdered) return x;
-  return x + uint32_t(output) / uint32_t(product.weight.section_rows) * product.rows * product.depth * 2;
+  return x + uint32_t(output) / uint32_t(product.weight.section_rows) * product.rows *
+                 product.depth * 2;
 }
 
 INLINE bool takes_extra(ARGUMENTS ResultArguments& result, int64_t matrix) {
@@ -45,10 +46,12 @@ INLINE void put_results(ARGUMENTS ResultArguments& result, DEVICE uint8_t* out,
   if (matrix < 0 || result.extra != kNoExtra) {
     Floats added = {};
     if (takes_extra(result, matrix)) {
-      added = get_floats(extra, int(result.extra_array.dtype), result.extra_array.aligned != 0,
-                         {result.extra == kAddToEachRow ? column : stretch.first, stretch.count, 1});
+      added =
+          get_floats(extra, int(result.extra_array.dtype), result.extra_array.aligned != 0,
+                     {result.extra == kAddToEachRow ? column : stretch.first, stretch.count, 1});
     }
-    UNROLLED for (int i = 0; i < kOctet; ++i) sums.at[i] = result_of(matrix, sums.at[i], added.at[i]);
+    UNROLLED for (int i = 0; i < kOctet; ++i) sums.at[i] =
+        result_of(matrix, sums.at[i], added.at[i]);
   }
   put_floats(out, int(result.array.dtype), result.array.aligned != 0, stretch, sums);
 }

@@ -96,7 +96,8 @@ class PackedRuns {
   INLINE void fetch_next() {
     const Row row = find_whole(*weight_.shape, matrix_, row_);
     UNROLLED for (int part = 0; part < 2; ++part) {
-      codes_[part] = get_codes(weight_, row, uint32_t(column_) / kBlock, (column_ / kOctet & 2) + part);
+      codes_[part] =
+          get_codes(weight_, row, uint32_t(column_) / kBlock, (column_ / kOctet & 2) + part);
     }
     stored_ = get_stored_scaling(weight_, row, group_at(weight_, column_));
     row_ += Across ? kSheetWords : 0;

@@ -49,10 +49,10 @@ Route add_plain_gmm(Job& job, const ArrayView& lhs, const ArrayView& rhs,
                     const GmmOptions& options, const Route* given) {
   const Operand left = operand(job, "lhs_format", lhs, options.lhs_format, 1);
   const Operand right = operand(job, "rhs_format", rhs, options.rhs_format, summed_axis(options));
-  const Route route =
-      given != nullptr
-          ? *given
-          : plain_route(job.queue(), left, right, likely_rows(lhs.shape[0], group_sizes), false, !options.transpose_rhs);
+  const Route route = given != nullptr ? *given
+                                       : plain_route(job.queue(), left, right,
+                                                     likely_rows(lhs.shape[0], group_sizes), false,
+                                                     !options.transpose_rhs);
   add_gmm(job, {left, right, group_sizes, out, options}, route);
   return route;
 }
@@ -124,16 +124,17 @@ void gmm(Queue& queue, const ArrayView& lhs, Resident rhs, const ArrayView& grou
   check_addresses("gmm", {lhs, group_sizes, options.existing_out, readable(out)});
   check_sizes(queue, "gmm", group_sizes, sizes.rows);
 
-  const Route route = choose_route({.backend = &queue.backend(),
-.processor = queue.processor(),
-                                    .geometry = rhs.geometry,
-                                    .along = sums_along_groups(spec, summed_axis(options)),
-                                    .dtype = lhs.dtype,
-                                    .aligned = is_aligned(lhs.data),
-                                    .rows = likely_rows(sizes.rows, group_sizes),
-                                    .grouped = true,
-                                    .has_dense_product = false},
-                                   options.lhs_format.empty() ? forced_route() : Wish{Kind::kTiles});
+  const Route route =
+      choose_route({.backend = &queue.backend(),
+                    .processor = queue.processor(),
+                    .geometry = rhs.geometry,
+                    .along = sums_along_groups(spec, summed_axis(options)),
+                    .dtype = lhs.dtype,
+                    .aligned = is_aligned(lhs.data),
+                    .rows = likely_rows(sizes.rows, group_sizes),
+                    .grouped = true,
+                    .has_dense_product = false},
+                   options.lhs_format.empty() ? forced_route() : Wish{Kind::kTiles});
   Job job(queue);
   add_gmm(job,
           {operand(job, "lhs_format", lhs, options.lhs_format, 1), rhs, group_sizes, out, options},

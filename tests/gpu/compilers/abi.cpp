@@ -48,7 +48,8 @@ SAME(Driver, cuCtxPopCurrent_v2);
 SAME(Driver, cuModuleLoadData);
 SAME(Driver, cuModuleGetFunction);
 SAME(Driver, cuFuncSetAttribute);
-static_assert(kAlike<Plain<decltype(Driver::cuLaunchKernelEx)>::Type, decltype(&::cuLaunchKernelEx)>);
+static_assert(
+    kAlike<Plain<decltype(Driver::cuLaunchKernelEx)>::Type, decltype(&::cuLaunchKernelEx)>);
 SAME(Driver, cuStreamSynchronize);
 SAME(Driver, cuStreamIsCapturing);
 SAME(Driver, cuMemAlloc_v2);

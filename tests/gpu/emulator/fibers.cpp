@@ -160,7 +160,8 @@ const char* run_grid(unsigned blocks, unsigned threads, void (*kernel)(void* con
   all.fibers.resize(std::max<size_t>(all.fibers.size(), threads));
   all.kernel = kernel;
   all.arguments = arguments;
-  const std::unique_ptr<void, decltype(&std::free)> given(std::aligned_alloc(1024, shared_bytes), std::free);
+  const std::unique_ptr<void, decltype(&std::free)> given(std::aligned_alloc(1024, shared_bytes),
+                                                          std::free);
   for (all.at.block = 0; all.at.block < blocks; ++all.at.block) {
     all.backwards = !all.backwards;
     all.poisoned = false;
@@ -195,7 +196,8 @@ unsigned shared_address(const void* pointer) {
 
 void* shared_at(unsigned address, unsigned long bytes) {
   const std::span<char> all = grid().shared;
-  if (address < kReserved || address - kReserved + bytes > all.size() || address % bytes != 0) std::abort();
+  if (address < kReserved || address - kReserved + bytes > all.size() || address % bytes != 0)
+    std::abort();
   return &all[address - kReserved];
 }
 

@@ -195,12 +195,14 @@ Status cuFuncSetAttribute(Handle function, int attribute, int value) {
   return kSuccess;
 }
 
-Status cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** arguments, void** extra) {
+Status cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** arguments,
+                        void** extra) {
   const auto& launched = *static_cast<Function*>(function);
   const unsigned blocks = config->blocks[0];
   const unsigned threads = config->threads[0];
   const unsigned shared = config->shared_bytes;
-  const bool flat = config->blocks == std::array{blocks, 1U, 1U} && config->threads == std::array{threads, 1U, 1U};
+  const bool flat = config->blocks == std::array{blocks, 1U, 1U} &&
+                    config->threads == std::array{threads, 1U, 1U};
   const bool too_old = config->attribute_count > 0 && launched.context == capabilities.data();
   if (!flat || too_old || shared > launched.most_shared || extra != nullptr) return kInvalidValue;
   if (!contexts.empty() && contexts.back() != launched.context) return kInvalidHandle;
@@ -213,7 +215,8 @@ Status cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** argu
     std::vector<void*> addresses;
     addresses.reserve(copies.size());
     for (std::vector<char>& copy : copies) addresses.push_back(copy.data());
-    const char* error = emulator::run_grid(blocks, threads, launched.kernel, addresses.data(), shared);
+    const char* error =
+        emulator::run_grid(blocks, threads, launched.kernel, addresses.data(), shared);
     if (error != nullptr) std::fprintf(stderr, "emulator: %s\n", error);
     return error == nullptr ? kSuccess : kLaunchFailed;
   });

@@ -43,7 +43,8 @@ void cp_async_wait_group(int latest);
 inline void fence_proxy_async_shared_cta() {}
 
 void ldmatrix_sync_aligned_m8n8_x4_shared_b16(Word& d0, Word& d1, Word& d2, Word& d3, Word row);
-void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(Word& d0, Word& d1, Word& d2, Word& d3, Word row);
+void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(Word& d0, Word& d1, Word& d2, Word& d3,
+                                                    Word row);
 
 struct Sums {
   int count;

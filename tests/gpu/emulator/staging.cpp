@@ -62,7 +62,8 @@ void load(void* const* lanes) {
       const auto element = [&](int i) -> Word {
         const int row = lane / 4;
         const int column = lane % 4 * 2 + i;
-        return Transposed ? rows.at(matrix * 8 + column).at(row) : rows.at(matrix * 8 + row).at(column);
+        return Transposed ? rows.at(matrix * 8 + column).at(row)
+                          : rows.at(matrix * 8 + row).at(column);
       };
       static_cast<Loading*>(lanes[lane])->words.at(matrix) = element(0) | element(1) << 16;
     }
@@ -94,10 +95,13 @@ void gather(void* const* lanes) {
 
 // Only the 128-byte swizzle is emulated.
 unsigned short right_element(unsigned long long descriptor, bool transposed, int n, int k) {
-  const auto field = [&](int shift) { return static_cast<Word>(descriptor >> shift & 0x3FFF) * 16; };
+  const auto field = [&](int shift) {
+    return static_cast<Word>(descriptor >> shift & 0x3FFF) * 16;
+  };
   if (descriptor >> 46 != 1 << 16) std::abort();
-  const Word place = field(0) + (transposed ? n / 64 * field(16) + k / 8 * field(32) + k % 8 * 128 + n % 64 * 2
-                                            : n / 8 * field(32) + n % 8 * 128 + k * 2);
+  const Word place =
+      field(0) + (transposed ? n / 64 * field(16) + k / 8 * field(32) + k % 8 * 128 + n % 64 * 2
+                             : n / 8 * field(32) + n % 8 * 128 + k * 2);
   return *static_cast<const unsigned short*>(shared_at(place ^ (place >> 7 & 7) << 4, 2));
 }
 
@@ -134,18 +138,21 @@ void ldmatrix_sync_aligned_m8n8_x4_shared_b16(Word& d0, Word& d1, Word& d2, Word
   load_matrices(load<false>, {&d0, &d1, &d2, &d3}, row);
 }
 
-void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(Word& d0, Word& d1, Word& d2, Word& d3, Word row) {
+void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(Word& d0, Word& d1, Word& d2, Word& d3,
+                                                    Word row) {
   load_matrices(load<true>, {&d0, &d1, &d2, &d3}, row);
 }
 
-void wgmma_mma_async_f32_f16_f16(const Sums& d, Word a0, Word a1, Word a2, Word a3, unsigned long long b,
-                                 int scale_d, int scale_a, int scale_b, int transpose_b) {
+void wgmma_mma_async_f32_f16_f16(const Sums& d, Word a0, Word a1, Word a2, Word a3,
+                                 unsigned long long b, int scale_d, int scale_a, int scale_b,
+                                 int transpose_b) {
   start_product(emulator::from_half, d, {{a0, a1, a2, a3}, {}}, b,
                 scale_d == 1 && scale_a == 1 && scale_b == 1, transpose_b != 0);
 }
 
-void wgmma_mma_async_f32_bf16_bf16(const Sums& d, Word a0, Word a1, Word a2, Word a3, unsigned long long b,
-                                   int scale_d, int scale_a, int scale_b, int transpose_b) {
+void wgmma_mma_async_f32_bf16_bf16(const Sums& d, Word a0, Word a1, Word a2, Word a3,
+                                   unsigned long long b, int scale_d, int scale_a, int scale_b,
+                                   int transpose_b) {
   start_product(from_brain, d, {{a0, a1, a2, a3}, {}}, b,
                 scale_d == 1 && scale_a == 1 && scale_b == 1, transpose_b != 0);
 }
