@@ -115,6 +115,7 @@ void write_entry(SourceWriter& out, const Variant& variant, const Kernel& kernel
   } else {
     out.line("  __shared__ packmul::Shared shared;");
   }
+  out.line("  __builtin_assume(int(threadIdx.x) >= 0 && threadIdx.x < packmul::kThreads);");
   out.line("  const packmul::Thread self = {blockIdx.x, int(threadIdx.x), int(threadIdx.x / 32)};");
   out.line("  packmul::run(self, shared, arguments", passed, ");\n}");
 }

@@ -58,7 +58,7 @@ def test_slices_of_the_inputs_are_added_in_order(device, slices):
 
 
 @pytest.mark.parametrize(
-    ("format", "options"),
+    ("name", "options"),
     [
         ("affine4", {"group_size": 128, "zero_point": True}),
         ("affine3", {"group_size": 32, "zero_point": True}),
@@ -69,8 +69,8 @@ def test_slices_of_the_inputs_are_added_in_order(device, slices):
     ],
     ids=str,
 )
-def test_kinds_of_scales(device, format, options):
-    q = packmul.quantize(uneven(48, 512, dtype=F16), format, **options)
+def test_kinds_of_scales(device, name, options):
+    q = packmul.quantize(uneven(48, 512, dtype=F16), name, **options)
     assert check(device, q, 3, F16) in ("fragments", "stages")
     assert check(device, q, 20, F16) == check(device, q, 20, F16, "matmul") == "stages"
 

@@ -38,24 +38,23 @@ struct Sums {
 };
 
 /// Asks for this thread's share of a step of whole panels.
-INLINE void prefetch_step(Weight weight, Row row, int step, int octet) {
+INLINE void prefetch_step(Weight weight, const FourRows& four, int step, int octet) {
   const WeightArguments& shape = *weight.shape;
   const int block = step * kStepBlocks;
   if (block + kStepBlocks > int(shape.blocks)) return;
   UNROLLED for (int first = 0; first < kStepBlocks * kBits; first += 4) {
     if (first + 4 > kStepBlocks * kBits && first + octet >= kStepBlocks * kBits) break;
-    prefetch(weight.bytes + row.codes_at + uint32_t(block * kBits + first + octet) * kLineBytes);
+    prefetch(weight.bytes + four.rows[0].codes_at +
+             uint32_t(block * kBits + first + octet) * kLineBytes);
   }
-  const uint32_t group = group_at(weight, block * kBlock + octet * 16);
-  prefetch(kOffsetBits > 0 && octet % 2 == 1
-               ? find_four_numbers(weight, shape.offsets, kOffsetBits, row, group)
-               : find_four_numbers(weight, shape.scales, kScaleBits, row, group));
+  const FourFields places = find_four_scalings(weight, four.fields, block * kBlock + octet * 16);
+  prefetch(kOffsetBits > 0 && octet % 2 == 1 ? places.offsets : places.scales);
 }
 
 template <bool Whole>
 INLINE Sums add_turns(Thread self, const Arguments& product, Weight weight, int64_t output,
                       const uint8_t* x, Band band) {
-  const FourRows four = find_four<Whole>(product.weight, band.matrix, output);
+  const FourRows four = find_four<Whole>(weight, band.matrix, output);
   constexpr int kSpansInBlock = kSpan < kBlock ? 2 : 1;
   const int octet = self.index % 4;
   const uint8_t* rows[kEights];
@@ -84,7 +83,7 @@ INLINE Sums add_turns(Thread self, const Arguments& product, Weight weight, int6
         scalings[b][span] = get_four_scalings<Whole>(weight, four, first + span * kSpan);
       }
     }
-    if constexpr (Whole) prefetch_step(weight, four.rows[0], step + kLead * kWarps, octet);
+    if constexpr (Whole) prefetch_step(weight, four, step + kLead * kWarps, octet);
 
     Sums products{};
     Fragment totals[kEights]{};
@@ -130,9 +129,10 @@ INLINE void run(Thread self, Shared& shared, const Arguments& product, const uin
   const int own = self.index % kWarp / 4 * 4;
   const auto prefetch_first_turns = [&](int64_t matrix) {
     if (!are_whole(product.weight, matrix, first + kOutputs)) return;
-    const Row row = find_whole(product.weight, matrix, first + own);
+    const Weight weight{&product.weight, packed, nullptr};
+    const FourRows four = find_four<true>(weight, matrix, first + own);
     UNROLLED for (int turn = 0; turn < kLead; ++turn) {
-      prefetch_step({&product.weight, packed}, row, self.warp + turn * kWarps, self.index % 4);
+      prefetch_step(weight, four, self.warp + turn * kWarps, self.index % 4);
     }
   };
   if (product.listed_bands == 0) prefetch_first_turns(0);

@@ -46,7 +46,7 @@ INLINE uint32_t brains_of(float first, float second) {
 
 /// `base`, whose low byte is zero, with byte `index` of `word` in its place.
 INLINE uint32_t with_byte(uint32_t base, uint32_t word, int index) {
-  return __byte_perm(word, base, 0x7650 + index);
+  return __byte_perm(base, word, 0x3214 + index);  // only the second could be an immediate
 }
 
 /// With one rounding. Nothing else is fused.

@@ -27,7 +27,7 @@ INLINE uint32_t origin_at(uint32_t zero) { return twice(0x8000 + kPower + zero);
 
 /// Codes `2 * pair` and `2 * pair + 1` of a quad, less an origin, if `kCodesFitFraction`.
 INLINE uint32_t integer_pair(uint32_t quad, int pair, uint32_t origin) {
-  return multiply_add_pairs(__byte_perm(quad, kPower, pair == 0 ? 0x5150 : 0x5352), kOnes, origin);
+  return multiply_add_pairs(__byte_perm(kPower, quad, pair == 0 ? 0x1514 : 0x1716), kOnes, origin);
 }
 
 /// The same two elements, for any format.

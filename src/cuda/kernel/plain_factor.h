@@ -13,8 +13,7 @@ class Factor {
       : self_(self), copier_(self, product.right, array, window) {}
 
   INLINE void start_next(Stage& stage) { copier_.start_next(stage); }
-  INLINE void load_scalings(int) {}
-  INLINE void store_scalings(int) {}
+  INLINE void prepare(int) {}
 
   INLINE Weights part(const Stage& stage, int, int part) const {
     const uint32_t lane = uint32_t(self_.index) % kWarp;

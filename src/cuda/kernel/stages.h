@@ -44,22 +44,21 @@ INLINE void add_steps(Thread self, Ring& ring, const Arguments& product, const u
     close_copies();
     filling = next_stage(filling);
   };
-  factor.load_scalings(0);
   ROLLED for (int step = 0; step < kLead; ++step) start_next();
-  factor.store_scalings(0);
+  factor.prepare(0);
 
   int stage = 0;
   ROLLED for (int step = 0; step * kStep < rows.inputs; ++step) {
-    factor.load_scalings(step + 1);
     wait_for_copies<kLead - 1>();
     publish_copies();
     wait_for_block();
+    factor.prepare(step + 1);
+    // There must be no branch among the parts, or NVIDIA's assembler runs them one at a time.
     UNROLLED for (int part = 0; part < kParts; ++part) {
       Weights weights = factor.part(ring.right[stage], step, part);
       add_part(self, sums, weights, ring.left[stage], part);
-      if (part == 0) start_next();
     }
-    factor.store_scalings(step + 1);
+    start_next();
     stage = next_stage(stage);
   }
   wait_for_sums(sums);

@@ -25,7 +25,7 @@ INLINE void decode_whole(Thread self, ARGUMENTS Arguments& given, Weight weight,
                          DEVICE uint8_t* out) {
   const int lane = self.index / 8 & 3;
   const int octet = self.warp * 8 + (self.index & 7);
-  const FourRows four = find_four<true>(given.weight, strip.matrix, strip.held_row + lane * 4);
+  const FourRows four = find_four<true>(weight, strip.matrix, strip.held_row + lane * 4);
   const int size = DType == kFloat32 ? 4 : 2;
   const int64_t stride = given.columns * size;
   out += (strip.row + lane * 4) * stride + (strip.column + octet * kOctet) * size;

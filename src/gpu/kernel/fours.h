@@ -21,16 +21,45 @@ INLINE Row find_whole(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t 
   return {codes_at, kLineBytes, 0, overall - lane, lane, kLanes, overall * shape.groups_per_row};
 }
 
-/// In a whole panel, the first serves for all.
+PACKMUL_CONSTANT int kSuperOffsetBits = kOffset == Offset::kCoded ? kSuperBits : 0;
+
+/// In a whole panel, where the numbers of four rows lie. Fields that the format lacks lead nowhere.
+struct FourFields {
+  const DEVICE uint8_t* scales;
+  const DEVICE uint8_t* offsets;
+  const DEVICE uint8_t* super_scales;
+  const DEVICE uint8_t* super_offsets;
+  int64_t first_group;  ///< In the tensor's order.
+};
+
+/// Short numbers share words.
+INLINE int lane_bytes(int bits) { return bits < 8 ? 4 : bits / 8; }
+
+/// Those of the rows' first group.
+INLINE FourFields find_four_fields(Weight weight, Row first) {
+  ARGUMENTS WeightArguments& shape = *weight.shape;
+  return {find_field(weight, shape.scales, first) + first.lane * lane_bytes(kScaleBits),
+          find_field(weight, shape.offsets, first) + first.lane * lane_bytes(kOffsetBits),
+          find_field(weight, shape.super_scales, first) + first.lane * lane_bytes(kSuperBits),
+          find_field(weight, shape.super_offsets, first) + first.lane * lane_bytes(kSuperBits),
+          first.first_group};
+}
+
+/// In a whole panel, the first and the fields serve for all.
 struct FourRows {
   Row rows[4];
+  FourFields fields;
 };
 
 /// The matrix's last row stands in for any that are beyond it.
 template <bool Whole>
-INLINE FourRows find_four(ARGUMENTS WeightArguments& shape, int64_t matrix, int64_t first) {
+INLINE FourRows find_four(Weight weight, int64_t matrix, int64_t first) {
+  ARGUMENTS WeightArguments& shape = *weight.shape;
   FourRows four = {};
-  if (Whole) four.rows[0] = find_whole(shape, matrix, first);
+  if (Whole) {
+    four.rows[0] = find_whole(shape, matrix, first);
+    four.fields = find_four_fields(weight, four.rows[0]);
+  }
   UNROLLED for (int i = 0; i < 4; ++i) {
     if (!Whole) four.rows[i] = find_row(shape, matrix, least(first + i, shape.rows - 1));
   }
@@ -71,43 +100,25 @@ INLINE uint32_t group_at(Weight weight, int column) {
   return uint32_t(column < last ? column : last) >> int(least(weight.shape->group.shift, 31));
 }
 
-/// In a whole panel, where number `index` of four rows starts.
-INLINE const DEVICE uint8_t* find_four_numbers(Weight weight, ARGUMENTS FieldArguments& field,
-                                               int bits, Row first, uint32_t index) {
-  const int bytes = bits < 8 ? 4 : bits / 8;
-  const uint32_t line = bits < 8 ? index * bits / 32 : index;
-  return find_field(weight, field, first) + first.lane * bytes + line * (kLanes * bytes);
+INLINE uint32_t bytes_before(uint32_t index, int bits) {
+  return (bits < 8 ? index * bits / 32 : index) * (kLanes * lane_bytes(bits));
 }
 
-INLINE uint32_t super_group_of(Weight weight, uint32_t group) {
-  return group >> int(least(weight.shape->super_group.shift, 31));
-}
-
-INLINE const DEVICE uint8_t* find_nested_super(Weight weight, Row first, uint32_t group, int i) {
+INLINE const DEVICE uint8_t* find_nested_super(Weight weight, int64_t group) {
   ARGUMENTS WeightArguments& shape = *weight.shape;
-  const int64_t in_tensor = first.first_group + i * shape.groups_per_row + group;
-  return weight.bytes + shape.super_scales.at + (in_tensor >> shape.super_group.shift) * 4;
+  return weight.bytes + shape.super_scales.at + (group >> shape.super_group.shift) * 4;
 }
 
-PACKMUL_CONSTANT int kSuperOffsetBits = kOffset == Offset::kCoded ? kSuperBits : 0;
-
-/// Those of fields that the format lacks lead nowhere.
-struct FourPlaces {
-  const DEVICE uint8_t* scales;
-  const DEVICE uint8_t* offsets;
-  const DEVICE uint8_t* super_scales;
-  const DEVICE uint8_t* super_offsets;
-};
-
-INLINE FourPlaces find_four_scalings(Weight weight, Row first, int column) {
-  ARGUMENTS WeightArguments& shape = *weight.shape;
+/// From the rows' first group to that of `column`.
+INLINE FourFields find_four_scalings(Weight weight, FourFields first, int column) {
   const uint32_t group = group_at(weight, column);
-  const uint32_t super = kSuperBits > 0 ? super_group_of(weight, group) : 0;
-  return {find_four_numbers(weight, shape.scales, kScaleBits, first, group),
-          find_four_numbers(weight, shape.offsets, kOffsetBits, first, group),
-          kIsNested ? find_nested_super(weight, first, group, 0)
-                    : find_four_numbers(weight, shape.super_scales, kSuperBits, first, super),
-          find_four_numbers(weight, shape.super_offsets, kSuperOffsetBits, first, super)};
+  const uint32_t super =
+      kSuperBits > 0 ? group >> int(least(weight.shape->super_group.shift, 31)) : 0;
+  return {first.scales + bytes_before(group, kScaleBits),
+          first.offsets + bytes_before(group, kOffsetBits),
+          kIsNested ? find_nested_super(weight, first.first_group + group)
+                    : first.super_scales + bytes_before(super, kSuperBits),
+          first.super_offsets + bytes_before(super, kSuperBits), first.first_group + group};
 }
 
 /// Four rows' numbers as memory gave them, so that nothing has had to wait for it yet.
@@ -145,8 +156,8 @@ struct LoadedScalings {
   LoadedNumbers super_offsets;
 };
 
-INLINE LoadedScalings load_four_scalings(Weight weight, Row first, int column) {
-  const FourPlaces places = find_four_scalings(weight, first, column);
+INLINE LoadedScalings load_four_scalings(Weight weight, FourFields first, int column) {
+  const FourFields places = find_four_scalings(weight, first, column);
   const uint32_t group = group_at(weight, column);
   LoadedScalings loaded = {load_four_numbers(places.scales, kScaleBits, group),
                            load_four_numbers(places.offsets, kOffsetBits, group),
@@ -154,7 +165,8 @@ INLINE LoadedScalings load_four_scalings(Weight weight, Row first, int column) {
                            load_four_numbers(places.super_offsets, kSuperOffsetBits, 0)};
   UNROLLED for (int i = 0; i < 4; ++i) {
     if (!kIsNested) break;
-    loaded.super_scales.words.at[i] = get<uint32_t>(find_nested_super(weight, first, group, i), 0);
+    const int64_t own = places.first_group + i * weight.shape->groups_per_row;
+    loaded.super_scales.words.at[i] = get<uint32_t>(find_nested_super(weight, own), 0);
   }
   return loaded;
 }
@@ -176,7 +188,7 @@ template <bool Whole>
 INLINE FourScalings get_four_scalings(Weight weight, THREAD const FourRows& four, int column) {
   FourScalings scalings = {};
   LoadedScalings loaded = {};
-  if (Whole) loaded = load_four_scalings(weight, four.rows[0], column);
+  if (Whole) loaded = load_four_scalings(weight, four.fields, column);
   UNROLLED for (int i = 0; i < 4; ++i) {
     scalings.rows[i] = Whole ? decode_scaling(weight, stored_scaling(weight, loaded, column, i))
                              : get_scaling(weight, four.rows[i], column);

@@ -26,7 +26,7 @@ struct Sums {
 template <bool Whole>
 INLINE Sums add_slice(ARGUMENTS Arguments& product, Weight weight, int64_t output,
                       const DEVICE uint8_t* x, Band band, int slice) {
-  const FourRows four = find_four<Whole>(product.weight, band.matrix, output);
+  const FourRows four = find_four<Whole>(weight, band.matrix, output);
   const int depth = int(product.depth);
   Sums sums = {};
   for (int block = slice; block < int(product.weight.blocks); block += kSlices) {

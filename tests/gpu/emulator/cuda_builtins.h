@@ -9,6 +9,7 @@
 #define __grid_constant__
 #define __align__(bytes)
 #define __launch_bounds__(threads, blocks)
+#define __builtin_assume(fact) ((fact) ? void() : __builtin_trap())
 #define __forceinline__ inline
 
 struct EmulatedIndex {

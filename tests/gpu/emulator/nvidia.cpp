@@ -141,7 +141,7 @@ Status cuDeviceGet(int* device, int index) {
 }
 
 Status cuDeviceGetAttribute(int* value, int attribute, int device) {
-  const bool hopper = capabilities.at(device) == kHopper;
+  const bool hopper = capabilities.at(device) == 90;
   switch (attribute) {
     case kMajorCapability: *value = capabilities.at(device) / 10; break;
     case kMinorCapability: *value = capabilities.at(device) % 10; break;
