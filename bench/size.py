@@ -1,4 +1,4 @@
-"""Memory and time on large synthetic checkpoints. This needs Linux, and 30 GB of disk."""
+"""Memory and time on large synthetic checkpoints. This needs Linux, and 40 GB of disk."""
 
 import json
 import math
@@ -13,6 +13,8 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import tokenizers
+import transformers
 from safetensors.numpy import save_file
 
 from report import table
@@ -40,6 +42,15 @@ def _layer(index: int) -> dict[str, tuple[int, ...]]:
     return {f"model.layers.{index}.{name}": shape for name, shape in shapes.items()}
 
 
+def _write_tokenizer(folder: Path) -> None:
+    """A GGUF file must have one."""
+    tokens = [*tokenizers.pre_tokenizers.ByteLevel.alphabet(), "at"]
+    model = tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, [("a", "t")])
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 def _write(folder: Path, layers: int) -> None:
     folder.mkdir()
     noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32) * 0.02
@@ -54,22 +65,23 @@ def _write(folder: Path, layers: int) -> None:
         file = f"model-{i + 1:05}-of-{layers + 1:05}.safetensors"
         save_file(tensors, folder / file, {"format": "pt"})
         index |= dict.fromkeys(tensors, file)
-    config = {"model_type": "mixtral", "num_hidden_layers": layers, "dtype": "bfloat16"}
-    (folder / "config.json").write_text(json.dumps(config | {"hidden_size": HIDDEN}))
+    config = transformers.MixtralConfig(num_hidden_layers=layers, dtype="bfloat16")
+    config.save_pretrained(folder)
+    _write_tokenizer(folder)
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": index})
     )
 
 
-def _size(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.iterdir())
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
 
 
 def _watch(arguments: Sequence[object]) -> tuple[float, int]:
     """Seconds, and the peak of anonymous memory, which is sampled every 10 ms."""
     start, peak = time.perf_counter(), 0
     with subprocess.Popen(
-        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL
     ) as child:
         while child.poll() is None:
             found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())
@@ -82,23 +94,33 @@ def _watch(arguments: Sequence[object]) -> tuple[float, int]:
 
 def _measure(folder: Path, layers: int) -> tuple[int, dict[str, tuple[float, int, float]]]:
     """The size, and for each job its seconds, its peak and its limit."""
-    source, ours, mlx = (folder / name for name in ("float", "packmul", "mlx"))
+    source, ours = folder / "float", folder / "packmul"
     _write(source, layers)
-    commands: dict[str, list[object]] = {
-        "`quantize --method mlx`": ["quantize", source, ours, "--method", "mlx"],
-        "`inspect`": ["inspect", ours],
-        "`convert --layout mlx`": ["convert", ours, mlx, "--layout", "mlx"],
-    }
-    results = {
-        name: (*_watch(["-m", "packmul", *command]), ALLOWANCE)
-        for name, command in commands.items()
-    }
-    load = "import packmul, sys; packmul.from_pretrained(sys.argv[1])"
-    for name, model in (("`from_pretrained`, float", source), ("`from_pretrained`, packed", ours)):
-        results[name] = *_watch(["-c", load, model]), ALLOWANCE + _size(ours)
+    results = {}
+
+    def command(name: str, *arguments: object) -> None:
+        results[name] = *_watch(["-m", "packmul", *arguments]), ALLOWANCE
+
+    def load(name: str, model: Path, packed: Path) -> None:
+        program = "import packmul, sys; packmul.from_pretrained(sys.argv[1])"
+        results[name] = *_watch(["-c", program, model]), ALLOWANCE + _size(packed)
+
+    command("`quantize --method mlx`", "quantize", source, ours, "--method", "mlx")
+    command("`inspect`", "inspect", ours)
+    load("`from_pretrained`, float", source, ours)
+    load("`from_pretrained`, packed", ours, ours)
+    with tempfile.TemporaryDirectory(dir=folder) as made:
+        command("`convert --layout mlx`", "convert", ours, f"{made}/mlx", "--layout", "mlx")
+    for layout in ("gguf", "gptq", "compressed-tensors"):
+        with tempfile.TemporaryDirectory(dir=folder) as made:
+            theirs, back = Path(made, f"model.{layout}"), Path(made, "back")
+            command(f"`quantize --layout {layout}`", "quantize", source, theirs, "--layout", layout)
+            command(f"`inspect`, {layout}", "inspect", theirs)
+            command(f"`convert` from {layout}", "convert", theirs, back, "--layout", "packmul")
+            load(f"`from_pretrained`, {layout}", theirs, back)
     size = _size(source)
-    for made in (source, ours, mlx):
-        shutil.rmtree(made)
+    shutil.rmtree(source)
+    shutil.rmtree(ours)
     return size, results
 
 

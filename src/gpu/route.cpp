@@ -99,6 +99,17 @@ Route dense_route(const Work& work, DType dtype, const Wish& wish) {
   return {.kind = Kind::kDense, .dtype = dtype, .panel = panel, .height = height};
 }
 
+// A narrow layer's inputs are cut up, as long as each block has enough of them to be worth it.
+int fragment_slices(const Processor& processor, const Work& work, const Wish& wish) {
+  constexpr int64_t kLeastInputs = 512;
+  const int64_t blocks = ceil_div(work.outputs, 2 * kLanes);
+  if (work.grouped || blocks == 0 || work.depth == 0) return 1;
+  if (wish.slices > 0) return wish.slices;
+  if (2 * blocks > processor.multiprocessors) return 1;
+  const int64_t most = std::max(work.depth / kLeastInputs, int64_t{1});
+  return static_cast<int>(std::min(2 * processor.multiprocessors / blocks, most));
+}
+
 Route route_of(Kind kind, const Problem& problem, const Wish& wish) {
   const Geometry& geometry = *problem.geometry;
   const int span = geometry.group_alignment();
@@ -112,7 +123,14 @@ Route route_of(Kind kind, const Problem& problem, const Wish& wish) {
                   .right_across = !problem.along};
   switch (kind) {
     case Kind::kRows: return {kind, problem.dtype, rows <= 1 ? 1 : 4, std::min(span, kBlock)};
-    case Kind::kFragments: return {kind, problem.dtype, rows <= 8 ? 8 : rows <= 16 ? 16 : 32, span};
+    case Kind::kFragments:
+      return {.kind = kind,
+              .dtype = problem.dtype,
+              .rows = rows <= 8    ? 8
+                      : rows <= 16 ? 16
+                                   : 32,
+              .span = span,
+              .slices = fragment_slices(problem.processor, work, wish)};
     case Kind::kDense: return dense_route(work, problem.dtype, wish);
     case Kind::kStages: {
       Route route = staged_route(problem.processor, work, wish);

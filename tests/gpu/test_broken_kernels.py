@@ -4,6 +4,7 @@ A process keeps the kernels that it has compiled, so these run in one of their o
 """
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,4 +72,5 @@ def test_each_fault_is_caught(request, tmp_path):
         assert "failed its first check" in message
         assert "Run on the CPU instead" in message
     assert "packmul_rows_fp4_float32_r1_s32 did not compile" in uncompiled
-    assert "AddressSanitizer: heap-buffer-overflow" in done.stderr
+    # What the sanitizer calls it depends on whether the memory beyond was once in use.
+    assert re.search(r"SUMMARY: AddressSanitizer: heap-.*packmul_rows_int6_", done.stderr)

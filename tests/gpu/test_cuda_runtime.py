@@ -30,7 +30,9 @@ def test_a_graph_follows_group_sizes_that_change(device):
 def test_a_decoding_step_of_experts_can_be_captured(device, tmp_path):
     from tiny_models import save_model
 
-    model = packmul.from_pretrained(save_model("mixtral", tmp_path), device_map=device)
+    model = packmul.from_pretrained(
+        save_model("mixtral", tmp_path), device_map=device, use_kernels=False
+    )
     experts = model.model.layers[0].mlp.experts
     inputs = [
         each.to(device) for each in (torch.randn(1, 64), torch.tensor([[3, 1]]), torch.rand(1, 2))

@@ -48,8 +48,9 @@ def test_more_bands_than_run_together_and_more_steps_than_stages(device, force):
 
 
 @pytest.mark.parametrize("slices", [2, 3, 16])
-def test_slices_of_the_inputs_are_added_in_order(device, slices):
-    force_kernel("stages", slices=slices)
+@pytest.mark.parametrize("kernel", ["stages", "fragments"])
+def test_slices_of_the_inputs_are_added_in_order(device, kernel, slices):
+    force_kernel(kernel, slices=slices)
     q = packmul.quantize(uneven(48, 456, dtype=BF16), "affine4")
     check(device, q, 20, BF16, bias=torch.randn(48).to(BF16))
     check(device, q, 20, BF16, "matmul")

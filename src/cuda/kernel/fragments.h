@@ -21,7 +21,8 @@ using Arguments = ProductArguments;
 constexpr int kOutputs = 2 * kLanes;
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kEights = kRows / 8;
-constexpr int kStepBlocks = 2;
+constexpr int kStepBlocks = kStep / kBlock;
+constexpr int kTurnBlocks = kWarps * kStepBlocks;
 /// Turns by which a warp's requests to the second-level cache lead its loads.
 constexpr int kLead = 4;
 /// Lifts dynamic8's smallest entries clear of float16's subnormals.
@@ -37,11 +38,15 @@ struct Sums {
   Fragment at[2][kEights];
 };
 
+/// The blocks of codes in a slice of the inputs.
+struct Slice {
+  int begin;
+  int end;
+};
+
 /// Asks for this thread's share of a step of whole panels.
-INLINE void prefetch_step(Weight weight, const FourRows& four, int step, int octet) {
-  const WeightArguments& shape = *weight.shape;
-  const int block = step * kStepBlocks;
-  if (block + kStepBlocks > int(shape.blocks)) return;
+INLINE void prefetch_step(Weight weight, const FourRows& four, int block, int end, int octet) {
+  if (block + kStepBlocks > end) return;
   UNROLLED for (int first = 0; first < kStepBlocks * kBits; first += 4) {
     if (first + 4 > kStepBlocks * kBits && first + octet >= kStepBlocks * kBits) break;
     prefetch(weight.bytes + four.rows[0].codes_at +
@@ -53,7 +58,7 @@ INLINE void prefetch_step(Weight weight, const FourRows& four, int step, int oct
 
 template <bool Whole>
 INLINE Sums add_turns(Thread self, const Arguments& product, Weight weight, int64_t output,
-                      const uint8_t* x, Band band) {
+                      const uint8_t* x, Band band, Slice slice) {
   const FourRows four = find_four<Whole>(weight, band.matrix, output);
   constexpr int kSpansInBlock = kSpan < kBlock ? 2 : 1;
   const int octet = self.index % 4;
@@ -65,13 +70,13 @@ INLINE Sums add_turns(Thread self, const Arguments& product, Weight weight, int6
 
   Sums sums{};
   const int blocks = int(product.weight.blocks);
-  for (int step = self.warp; step * kStepBlocks < blocks; step += kWarps) {
+  for (int start = slice.begin + self.warp * kStepBlocks; start < slice.end; start += kTurnBlocks) {
     // Everything is asked for before anything is used. A block beyond the row has zero inputs.
     FourCodes codes[kStepBlocks];
     Words inputs[kStepBlocks][kEights];
     FourScalings scalings[kStepBlocks][kSpansInBlock];
     UNROLLED for (int b = 0; b < kStepBlocks; ++b) {
-      const int block = step * kStepBlocks + b;
+      const int block = start + b;
       const int first = block * kBlock;
       codes[b] = get_four_codes<Whole>(weight, four, block < blocks ? block : blocks - 1, octet);
       UNROLLED for (int n = 0; n < kEights; ++n) {
@@ -83,7 +88,7 @@ INLINE Sums add_turns(Thread self, const Arguments& product, Weight weight, int6
         scalings[b][span] = get_four_scalings<Whole>(weight, four, first + span * kSpan);
       }
     }
-    if constexpr (Whole) prefetch_step(weight, four, step + kLead * kWarps, octet);
+    if constexpr (Whole) prefetch_step(weight, four, start + kLead * kTurnBlocks, slice.end, octet);
 
     Sums products{};
     Fragment totals[kEights]{};
@@ -124,20 +129,25 @@ INLINE Sums add_turns(Thread self, const Arguments& product, Weight weight, int6
 INLINE void run(Thread self, Shared& shared, const Arguments& product, const uint8_t* x,
                 const uint8_t* packed, uint8_t* out, const uint8_t* extra, const uint8_t* bands) {
   // The bands of the same outputs run together, so that they share the weights' trip from memory.
-  const uint32_t pair = uint32_t(self.block) / uint32_t(product.bands);
-  const int64_t first = int64_t(pair) * kOutputs;
+  const uint32_t column = uint32_t(self.block) / uint32_t(product.bands);
+  const uint32_t pairs = uint32_t(pieces(product.result.outputs, kOutputs));
+  const uint32_t layer = column / pairs;
+  const int64_t first = int64_t(column - layer * pairs) * kOutputs;
+  const int length = int(pieces(product.slice, kBlock));
+  const Slice slice{int(layer) * length, min(int(layer + 1) * length, int(product.weight.blocks))};
   const int own = self.index % kWarp / 4 * 4;
   const auto prefetch_first_turns = [&](int64_t matrix) {
     if (!are_whole(product.weight, matrix, first + kOutputs)) return;
     const Weight weight{&product.weight, packed, nullptr};
     const FourRows four = find_four<true>(weight, matrix, first + own);
     UNROLLED for (int turn = 0; turn < kLead; ++turn) {
-      prefetch_step(weight, four, self.warp + turn * kWarps, self.index % 4);
+      const int block = slice.begin + self.warp * kStepBlocks + turn * kTurnBlocks;
+      prefetch_step(weight, four, block, slice.end, self.index % 4);
     }
   };
   if (product.listed_bands == 0) prefetch_first_turns(0);
   wait_for_earlier_work();
-  const Band band = find_band(product, bands, self.block - pair * product.bands, kRows);
+  const Band band = find_band(product, bands, self.block - column * product.bands, kRows);
   if (band.count == 0) return;
 
   Sums sums{};
@@ -146,8 +156,8 @@ INLINE void run(Thread self, Shared& shared, const Arguments& product, const uin
     const Weight weight = open_weight(self, product.weight, packed, shared.table, kGain);
     x = rows_for(product, x, first);
     sums = are_whole(product.weight, band.matrix, first + kOutputs)
-               ? add_turns<true>(self, product, weight, first + own, x, band)
-               : add_turns<false>(self, product, weight, first + own, x, band);
+               ? add_turns<true>(self, product, weight, first + own, x, band, slice)
+               : add_turns<false>(self, product, weight, first + own, x, band, slice);
   }
   UNROLLED for (int n = 0; n < kEights; ++n) {
     UNROLLED for (int i = 0; i < 8; ++i) {
@@ -162,6 +172,7 @@ INLINE void run(Thread self, Shared& shared, const Arguments& product, const uin
   for (int row = self.index / kOutputs; row < band.count; row += kThreads / kOutputs) {
     float sum = 0;
     UNROLLED for (int warp = 0; warp < kWarps; ++warp) sum += shared.sums[warp][row][output];
-    put_result(product.result, out, extra, band.matrix, band.first + row, first + output, sum);
+    put_result(product.result, out, extra, band.matrix, layer * product.rows + band.first + row,
+               first + output, sum);
   }
 }
