@@ -40,6 +40,25 @@ struct Avx512Base : Vectors<64> {
     return F32(_mm512_i32gather_ps(__m512i(indices), table, sizeof(float)));
   }
 
+  /// From a table of `Size` entries. On Skylake this beats a gather.
+  template <int Size = 256>
+  PACKMUL_INLINE static F32 pick(const float* table, I32 indices) {
+    if constexpr (Size == 32) {
+      return F32(_mm512_permutex2var_ps(_mm512_loadu_ps(table), __m512i(indices),
+                                        _mm512_loadu_ps(table + 16)));
+    } else {
+      const __mmask16 later = _mm512_test_epi32_mask(__m512i(indices), _mm512_set1_epi32(Size / 2));
+      return F32(_mm512_mask_blend_ps(later, __m512(pick<Size / 2>(table, indices)),
+                                      __m512(pick<Size / 2>(table + Size / 2, indices))));
+    }
+  }
+
+  /// From one that is no longer than a vector.
+  PACKMUL_INLINE static F32 pick_among(const float* table, int64_t count, I32 indices) {
+    const __m512 entries = _mm512_maskz_loadu_ps(static_cast<__mmask16>((1 << count) - 1), table);
+    return F32(_mm512_permutexvar_ps(__m512i(indices), entries));
+  }
+
   PACKMUL_INLINE static U8 repeat(const uint8_t* bytes) {
     return U8(_mm512_broadcast_i32x4(load_vector<__m128i>(bytes)));
   }

@@ -106,13 +106,14 @@ struct NestedScales {
     const int64_t start = source.groups_before + source.first_group;
     const auto* supers = reinterpret_cast<const float*>(source.super_scales) + (start >> shift);
     const auto within = static_cast<int32_t>(start - (start >> shift << shift));
+    const int64_t count = ((within + (source.width - 1) * source.groups) >> shift) + 1;
     constexpr int32_t kLaneNumbers[kLanes]{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
       const auto lanes = load_vector<I32>(kLaneNumbers, part);
       const I32 groups = (lanes & (lanes < source.width)) * static_cast<int32_t>(source.groups);
       const I32 super = (groups + within) >> shift;
-      before[part] = Isa::gather(supers, super);
-      after[part] = Isa::gather(supers + 1, super);  // past the last, this is still in the tensor
+      before[part] = among(supers, count, super);
+      after[part] = among(supers + 1, count, super);  // past the last, this is still in the tensor
       change[part] =
           ((super + 1) << shift) - (groups + within) + static_cast<int32_t>(source.first_group);
     }
@@ -123,9 +124,18 @@ struct NestedScales {
     return entries(group, part) * super + added;
   }
 
+  PACKMUL_INLINE static F32 among(const float* table, int64_t count, I32 indices) {
+    if constexpr (requires { Isa::pick_among(table, count, indices); }) {
+      if (count <= Isa::kWidth) return Isa::pick_among(table, count, indices);
+    }
+    return Isa::gather(table, indices);
+  }
+
   // On Zen 3, a load for each lane takes two thirds of the time of a gather.
   PACKMUL_INLINE F32 entries(int64_t group, int part) const {
-    if constexpr (Isa::kWidth == kLanes) return Isa::gather(table, scales.codes(8, group, part));
+    if constexpr (requires { Isa::pick(table, I32{}); }) {
+      return Isa::pick(table, scales.codes(8, group, part));
+    }
     const auto* codes = reinterpret_cast<const uint8_t*>(scales.first) + group * scales.width;
     if (part == 0) __builtin_prefetch(codes + 32 * kLanes);
     return [&]<int... Lane>(std::integer_sequence<int, Lane...>) PACKMUL_INLINE_LAMBDA {
