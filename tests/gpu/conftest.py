@@ -18,6 +18,9 @@ SOME_FORMATS = [
 ]
 
 
+KINDS_OF_RUN = {"cuda", "metal", "emulated", "hardware"}
+
+
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=["cuda", "metal"], default="cuda")
     parser.addoption("--emulated", action="store_true")
@@ -31,13 +34,13 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_configure(config):
-    for marker in ("cuda", "metal", "emulated"):
+    for marker in KINDS_OF_RUN:
         config.addinivalue_line("markers", f"{marker}: only for that kind of run")
 
 
 def pytest_collection_modifyitems(config, items):
-    here = {config.getoption("backend"), "emulated" if config.getoption("emulated") else None}
-    elsewhere = {"cuda", "metal", "emulated"} - here
+    here = {config.getoption("backend"), "emulated" if config.getoption("emulated") else "hardware"}
+    elsewhere = KINDS_OF_RUN - here
     items[:] = [item for item in items if not any(map(item.get_closest_marker, elsewhere))]
 
 

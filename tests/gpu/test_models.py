@@ -111,6 +111,19 @@ def test_another_tool_s_checkpoint_generates(device):
     assert actual.tolist() == load_exact(folder).generate(IDS[:1, :4], **options).tolist()
 
 
+@pytest.mark.cuda
+@pytest.mark.hardware
+def test_a_static_cache_generates_from_cuda_graphs(device, llama, monkeypatch):
+    model, prompt = load_exact(llama, device_map=device, use_kernels=False), IDS[:1, :4].to(device)
+    options = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False}
+    expected = model.generate(prompt, **options)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    options["compile_config"] = transformers.CompileConfig(fullgraph=True)
+    assert torch.equal(model.generate(prompt, cache_implementation="static", **options), expected)
+    assert len(replays) >= 4
+
+
 def test_moving_saving_and_copying(device, llama, tmp_path):
     expected, model = load_exact(llama), load_exact(llama).to(device)
     assert model.lm_head.weight is model.model.embed_tokens.weight

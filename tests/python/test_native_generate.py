@@ -243,3 +243,18 @@ def test_other_models(folder, tmp_path):
     assert "'olmo'" in packmul.explain(load_exact(save_model("olmo", tmp_path))).reason
     with pytest.raises(IndexError, match="index 1 has 300"):
         load_exact(folder).generate(torch.tensor([[5, 300]]), max_new_tokens=1)
+
+
+def test_a_step_with_a_static_cache_compiles_to_one_graph(tmp_path):
+    """On a GPU, Transformers then replays it as a CUDA graph."""
+    graphs = []
+    config = transformers.CompileConfig(
+        fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph, mode=None
+    )
+    config._compile_all_devices = True
+    model = load_exact(save_model("tied", tmp_path), use_kernels=False)
+    prompt, options = IDS[:1, :4] % 96, {"min_new_tokens": 5, "max_new_tokens": 5}
+    actual = model.generate(prompt, cache_implementation="static", compile_config=config, **options)
+    assert torch.equal(actual, model.generate(prompt, **options))
+    (graph,) = graphs
+    assert graph.code.count("torch.ops.packmul.linear") == 15

@@ -19,28 +19,31 @@ struct Strip {
   int64_t held_row;
 };
 
-/// A thread takes an octet of four rows at a time.
-template <int DType, bool Saturates>
+/// A thread takes an octet of four rows at a time. Only `dequantize` needs the CPU's roundings.
+template <int DType, bool Dequantizes>
 INLINE void decode_whole(Thread self, ARGUMENTS Arguments& given, Weight weight, Strip strip,
                          DEVICE uint8_t* out) {
   const int lane = self.index / 8 & 3;
   const int octet = self.warp * 8 + (self.index & 7);
-  const FourRows four = find_four<true>(weight, strip.matrix, strip.held_row + lane * 4);
+  FourRows four = find_four<true>(weight, strip.matrix, strip.held_row + lane * 4);
   const int size = DType == kFloat32 ? 4 : 2;
   const int64_t stride = given.columns * size;
   out += (strip.row + lane * 4) * stride + (strip.column + octet * kOctet) * size;
   const uint32_t first = uint32_t(given.first_column + strip.column);
   const uint32_t end = first + uint32_t(least(kDecodedStrip, given.columns - strip.column));
+  four.rows[0].codes_at += int64_t((first + octet * kOctet) / kBlock) * (kBits * kLineBytes);
   for (uint32_t column = first + octet * kOctet; column < end; column += kThreads * 2) {
-    const FourCodes codes =
-        get_four_codes<true>(weight, four, int(column / kBlock), self.index & 3);
+    const FourCodes codes = get_four_codes<true>(weight, four, 0, self.index & 3);
+    four.rows[0].codes_at += kThreads * 2 / kBlock * kBits * kLineBytes;
     const FourScalings scalings = get_four_scalings<true>(weight, four, int(column));
     UNROLLED for (int row = 0; row < 4; ++row) {
       Floats values;
       UNROLLED for (int i = 0; i < kOctet; ++i) {
         const float element = element_of(weight, codes.rows[row].quads[i / 4], i % 4);
-        const float value = value_of(element, scalings.rows[row]);
-        values.at[i] = Saturates ? saturated(DType, value) : value;
+        const Scaling scaling = scalings.rows[row];
+        values.at[i] = Dequantizes  ? saturated(DType, value_of(element, scaling))
+                       : kHasOffset ? multiply_add(element * kUnit, scaling.scale, scaling.offset)
+                                    : value_of(element, scaling);
       }
       put_floats(out + row * stride, DType, true, {0, kOctet, 1}, values);
     }
@@ -51,7 +54,7 @@ INLINE void decode_whole(Thread self, ARGUMENTS Arguments& given, Weight weight,
 template <int DType>
 INLINE void decode_whole_to(Thread self, ARGUMENTS Arguments& given, Weight weight, Strip strip,
                             DEVICE uint8_t* out) {
-  if (DType != kFloat32 && given.saturates != 0) {
+  if (given.saturates != 0) {
     decode_whole<DType, true>(self, given, weight, strip, out);
   } else {
     decode_whole<DType, false>(self, given, weight, strip, out);

@@ -94,10 +94,12 @@ INLINE FourCodes get_four_codes(Weight weight, THREAD const FourRows& four, int 
   return codes;
 }
 
+INLINE uint32_t shifted(uint32_t index, int shift) { return index >> (shift < 31 ? shift : 31); }
+
 /// In a whole panel, the group that holds `column`.
 INLINE uint32_t group_at(Weight weight, int column) {
   const int last = int(weight.shape->columns) - 1;
-  return uint32_t(column < last ? column : last) >> int(least(weight.shape->group.shift, 31));
+  return shifted(uint32_t(column < last ? column : last), int(weight.shape->group.shift));
 }
 
 INLINE uint32_t bytes_before(uint32_t index, int bits) {
@@ -112,8 +114,7 @@ INLINE const DEVICE uint8_t* find_nested_super(Weight weight, int64_t group) {
 /// From the rows' first group to that of `column`.
 INLINE FourFields find_four_scalings(Weight weight, FourFields first, int column) {
   const uint32_t group = group_at(weight, column);
-  const uint32_t super =
-      kSuperBits > 0 ? group >> int(least(weight.shape->super_group.shift, 31)) : 0;
+  const uint32_t super = kSuperBits > 0 ? shifted(group, int(weight.shape->super_group.shift)) : 0;
   return {first.scales + bytes_before(group, kScaleBits),
           first.offsets + bytes_before(group, kOffsetBits),
           kIsNested ? find_nested_super(weight, first.first_group + group)
