@@ -200,7 +200,12 @@ Parts concatenate(std::span<const Parts> pieces) {
 
 void check_joinable(const Heading& a, const Heading& b) {
   constexpr std::string_view kOp = "concatenate";
-  if (spec_of_rows(kOp, a.spec, 0) != spec_of_rows(kOp, b.spec, 0)) {
+  const auto but_for_length = [&](const Spec& spec) {
+    Spec rows = spec_of_rows(kOp, spec, spec.shape[0]);
+    rows.shape[0] = 0;
+    return rows;
+  };
+  if (but_for_length(a.spec) != but_for_length(b.spec)) {
     const auto describe = [](const Spec& spec) {
       return concat(spec.format->name, " of shape ", spec.shape, " from ", spec.dtype,
                     ", in groups of ", spec.group_size, " with ", spec.scale_dtype(), " scales",

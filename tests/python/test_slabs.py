@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import packmul
+from packmul import _rows
 from packmul._files import slabs, stores
 from support import CHECKPOINTS, assert_same_tensors
 from tiny_models import config_of, edited, load_exact, save_model, tensors_of
@@ -105,6 +106,12 @@ def test_damage_is_found_in_any_slab(small_slabs, cli, tmp_path):
     assert f"{name}.weight[96:112]: quantize: affine4 can't hold the NaN at index [4, 7]" in message
     long = edited(CHECKPOINTS / "llama-mlx-4bit", tmp_path / "long", lengthen)
     assert name in cli("inspect", long, fails=True)
+
+
+def test_experts_as_large_as_mixtral_s_are_joined():
+    """They were refused, as if an empty stack of them had been read from a file."""
+    expert = packmul.quantize(np.ones((1, 8208, 8192), np.float16), "affine1")
+    assert _rows.concatenate([expert, expert], 2).shape == (2, 8208, 8192)
 
 
 PEAK = """
