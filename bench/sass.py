@@ -63,7 +63,8 @@ def _products(loop: list[str]) -> int:
 
 
 def _row(kernel: Kernel, loop: list[str], measure: str) -> list[str]:
-    return [f"`{kernel.name}`", str(len(loop)), measure, share(_count(r"\b(LDL|STL)", loop), 0)]
+    spills, drains = (_count(each, loop) for each in (r"\b(LDL|STL)", r"DEPBAR.LE gsb0, 0x0"))
+    return [f"`{kernel.name}`", str(len(loop)), measure, str(spills), str(drains)]
 
 
 def main_loops(format: str) -> Iterator[list[str]]:
@@ -85,7 +86,18 @@ def main() -> None:
     parser.add_argument("format", nargs="?", default="affine4")
     format = parser.parse_args().format
     load_compiler()
-    print(table(["Kernel", "Its main loop", "Instructions", "Spills"], main_loops(format)))
+    print(
+        table(
+            [
+                "Kernel",
+                "Its main loop",
+                "Instructions",
+                "Spills (0)",
+                "Waits for every `wgmma` (0)",
+            ],
+            main_loops(format),
+        )
+    )
     counts = (1, 16, 64, 512)
     blocks = [str(first_kernel(format, (1024, 4096), rows).blocks) for rows in counts]
     print()

@@ -76,15 +76,17 @@ void write_encoder(SourceWriter& out, const Variant& variant) {
   out.line("  return ", variant.encoder, "(how, group, codes);\n}");
 }
 
+constexpr bool kStartsEarly = true;  // see cuda/kernel/early_start.h
+
 constexpr std::array kKernels{
     Kernel{Kind::kRows, "gpu/kernel/rows.h", 128, "rrwrr"},
     Kernel{Kind::kTiles, "gpu/kernel/tiles.h", 128, "rrwrrrr", write_square},
     Kernel{Kind::kBands, "gpu/kernel/bands.h", 128, "rww"},
     Kernel{Kind::kDecode, "gpu/kernel/decode.h", 128, "rw"},
     Kernel{Kind::kEmbedding, "gpu/kernel/embedding.h", 128, "rrww"},
-    Kernel{Kind::kFragments, "cuda/kernel/fragments.h", 256, "rrwrr", nullptr, true},
-    Kernel{Kind::kStages, "cuda/kernel/stages.h", 128, "rrwrr", write_staging, true},
-    Kernel{Kind::kFinish, "cuda/kernel/finish.h", 128, "rwr", nullptr, true},
+    Kernel{Kind::kFragments, "cuda/kernel/fragments.h", 256, "rrwrr", nullptr, kStartsEarly},
+    Kernel{Kind::kStages, "cuda/kernel/stages.h", 128, "rrwrr", write_staging, kStartsEarly},
+    Kernel{Kind::kFinish, "cuda/kernel/finish.h", 128, "rwr", nullptr, kStartsEarly},
     Kernel{Kind::kReorder, "cuda/kernel/reorder.h", 256, "rrw"},
     Kernel{Kind::kEncode, "cuda/kernel/encode.h", 128, "rwwrw", write_encoder},
     Kernel{Kind::kBrevitasGradient, "cuda/kernel/brevitas_gradient.h", 64, "rrww", write_encoder},

@@ -15,6 +15,7 @@ PACKMUL_CONSTANT int kWarp = 32;
 PACKMUL_CONSTANT int kTile = 64;
 /// The inputs that `stages` takes at a time.
 PACKMUL_CONSTANT int kStep = 64;
+PACKMUL_CONSTANT int kMostStages = 10;
 /// The columns of a panel that one block of `pack` takes, and one of `decode`.
 PACKMUL_CONSTANT int kStrip = 256;
 PACKMUL_CONSTANT int kDecodedStrip = 2048;

@@ -16,7 +16,7 @@ namespace {
 // `rows` decodes once for four rows, and `tiles` always pays for 64.
 constexpr int64_t kMostForRows = 12;
 constexpr int64_t kFewRows = 16;
-// Where `stages` can't run. Beyond this, decoding once to memory beats reading the codes again.
+// Beyond these, decoding once to memory beats decoding again for each band of rows.
 constexpr int64_t kMostForFragments = 64;
 constexpr int64_t kMostForTiles = 64;
 constexpr int64_t kMostForStages = 1536;

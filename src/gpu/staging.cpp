@@ -15,10 +15,14 @@ constexpr int kReservedBytes = 1024;  // the driver's, for each block
 
 // No less than cuda/kernel/stages.h needs for three stages, or for its sums.
 int least_shared_bytes(int threads, int rows, int bits) {
-  const int weights = bits == 16 ? threads * kStep * 2 : threads * bits * 10;
-  const int scalings = bits == 16 ? 0 : threads * 64;
-  return std::max(3 * (rows * kStep * 2 + weights) + scalings + 3072,
-                  rows * (threads + 4) * 4 + 1024);
+  const bool plain = bits == 16;
+  // Lines of codes have gaps between them, of at most a quarter.
+  const int weights = threads * kStep * bits / 8 * (plain ? 4 : 5) / 4;
+  // Two steps' scales and offsets, for spans of 16, and the largest table.
+  const int lasting = plain ? 0 : 2 * 2 * (threads * kStep / 16) * 4 + 256 * 4;
+  constexpr int kForAlignment = 2048;
+  const int sums = rows * (threads + 4) * 4;
+  return std::max(3 * (rows * kStep * 2 + weights) + lasting, sums) + kForAlignment;
 }
 
 Staging staging_for(const Processor& processor, const Work& work, int rows, const Wish& wish) {

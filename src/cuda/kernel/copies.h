@@ -26,15 +26,6 @@ INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(Latest) : "memory");
 }
 
-/// A kernel that starts early may do nothing with memory but `prefetch` until it has called this.
-/// It lets the next such kernel start, too.
-INLINE void wait_for_earlier_work() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
-  asm volatile("griddepcontrol.wait;" : : : "memory");
-#endif
-}
-
 /// Brings a byte and its neighbours into the second-level cache.
 INLINE void prefetch(const uint8_t* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));

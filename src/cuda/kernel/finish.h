@@ -2,7 +2,7 @@
 // added in order, then the bias, and only then is anything narrowed.
 #pragma once
 
-#include "cuda/kernel/copies.h"
+#include "cuda/kernel/early_start.h"
 #include "gpu/kernel/results.h"
 
 using Arguments = FinishArguments;
@@ -15,7 +15,7 @@ INLINE void run(Thread self, Shared&, const Arguments& given, const uint8_t* sum
   const uint32_t item = uint32_t(self.block) * kThreads + self.index;
   const int64_t row = item / octets;
   const int64_t column = int64_t(item % octets) * kOctet;
-  wait_for_earlier_work();
+  take_turn();
   if (row >= given.rows) return;
   Floats totals{};
   _Pragma("unroll 4") for (int slice = 0; slice < int(given.slices); ++slice) {

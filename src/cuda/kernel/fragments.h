@@ -11,6 +11,7 @@
 #pragma once
 
 #include "cuda/kernel/copies.h"
+#include "cuda/kernel/early_start.h"
 #include "cuda/kernel/pairs.h"
 #include "cuda/kernel/tensor_cores.h"
 #include "gpu/kernel/fours.h"
@@ -146,7 +147,7 @@ INLINE void run(Thread self, Shared& shared, const Arguments& product, const uin
     }
   };
   if (product.listed_bands == 0) prefetch_first_turns(0);
-  wait_for_earlier_work();
+  take_turn();
   const Band band = find_band(product, bands, self.block - column * product.bands, kRows);
   if (band.count == 0) return;
 

@@ -26,12 +26,12 @@ struct HeldScalings {
 /// Each of the first threads finds those of four rows in one span.
 class ScalingsFinder {
  public:
-  INLINE ScalingsFinder(Thread self, Weight weight, Window window)
+  INLINE ScalingsFinder(Thread self, Weight weight, Portion portion)
       : index_(self.index),
         weight_(weight),
-        matrix_(window.matrix),
-        row_(int(kAcross ? window.input : window.line) + index_ % kFours * 4),
-        column_(int(kAcross ? window.line : window.input) + index_ / kFours * kSpan),
+        matrix_(portion.matrix),
+        row_(int(kAcross ? portion.input : portion.line) + index_ % kFours * 4),
+        column_(int(kAcross ? portion.line : portion.input) + index_ / kFours * kSpan),
         first_fields_(find_fields(0)) {
     if (!finds()) return;
     load(0);

@@ -22,22 +22,22 @@ class Factor {
   };
 
   INLINE Factor(Thread self, Lasting& lasting, const ProductArguments& product,
-                const uint8_t* packed, Window window)
+                const uint8_t* packed, Portion portion)
       : self_(self),
         lasting_(lasting),
         weight_(open_weight(self, product.weight, packed, lasting.table, 1.0F)),
-        finder_(self, weight_, window) {
+        finder_(self, weight_, portion) {
     const WeightArguments& shape = product.weight;
-    const int row = int(kAcross ? window.input : window.line) + self.index / kCopiers * kLanes;
-    const int first = int(kAcross ? window.line : window.input) / kBlock * kBits * 4;
+    const int row = int(kAcross ? portion.input : portion.line) + self.index / kCopiers * kLanes;
+    const int first = int(kAcross ? portion.line : portion.input) / kBlock * kBits * 4;
     const int piece = first + self.index % kCopiers;
-    from_ = packed + find_whole(shape, window.matrix, row).codes_at + int64_t(piece) * 16;
+    from_ = packed + find_whole(shape, portion.matrix, row).codes_at + int64_t(piece) * 16;
     if constexpr (kAcross) {
-      rows_left_ = int(window.input) + window.inputs - row;
+      rows_left_ = int(portion.input) + portion.inputs - row;
       pieces_left_ = int(shape.blocks) * kBits * 4 - piece;
     } else {
       rows_left_ = int(shape.rows) - row;
-      pieces_left_ = first + int(pieces(window.inputs, kBlock)) * kBits * 4 - piece;
+      pieces_left_ = first + int(pieces(portion.inputs, kBlock)) * kBits * 4 - piece;
     }
   }
 

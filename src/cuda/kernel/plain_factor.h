@@ -9,8 +9,8 @@ class Factor {
   struct Lasting {};
 
   INLINE Factor(Thread self, Lasting&, const ProductArguments& product, const uint8_t* array,
-                Window window)
-      : self_(self), copier_(self, product.right, array, window) {}
+                Portion portion)
+      : self_(self), copier_(self, product.right, array, portion) {}
 
   INLINE void start_next(Stage& stage) { copier_.start_next(stage); }
   INLINE void prepare(int) {}

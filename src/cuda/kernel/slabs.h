@@ -20,8 +20,8 @@ INLINE uint32_t piece_at(uint32_t run, uint32_t piece) {
   return run * kRunBytes + (piece ^ run % kRunPieces) * 16;
 }
 
-/// The lines and inputs of a factor that a block takes.
-struct Window {
+/// The lines and inputs of a factor that a block takes, counted in 32 bits.
+struct Portion {
   int64_t matrix;
   int64_t line;
   int lines;
@@ -29,25 +29,25 @@ struct Window {
   int inputs;
 };
 
-/// One thread's part in filling slabs, step after step. What is beyond the window becomes zeros.
+/// One thread's part in filling slabs, step after step. What is beyond the portion becomes zeros.
 ///
 /// `Dealt` puts line 4g + i of every 32 in run 8i + g.
 template <int Lines, bool Across, bool Dealt = false>
 class SlabCopier {
  public:
   INLINE SlabCopier(Thread self, const OperandArguments& operand, const uint8_t* array,
-                    Window window) {
+                    Portion portion) {
     const int run = self.index / kRunPieces;
     const int piece = self.index % kRunPieces;
     const int line = Across ? piece * kOctet : line_in(run);
     const int input = Across ? run : piece * kOctet;
-    from_ = array + 2 * (window.matrix * operand.matrix_stride +
-                         (window.line + line) * operand.line_stride +
-                         (window.input + input) * operand.input_stride);
+    from_ = array + 2 * (portion.matrix * operand.matrix_stride +
+                         (portion.line + line) * operand.line_stride +
+                         (portion.input + input) * operand.input_stride);
     stride_ = uint32_t(2 * (Across ? operand.input_stride : operand.line_stride));
     to_ = piece_at(run, piece);
-    lines_ = window.lines - line;
-    inputs_ = window.inputs - input;
+    lines_ = portion.lines - line;
+    inputs_ = portion.inputs - input;
   }
 
   INLINE void start_next(Slab<Lines>& slab) {

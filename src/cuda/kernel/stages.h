@@ -5,6 +5,7 @@
 // cuda/backend.cpp: the `Factor`, which gives a thread its weights, and how `add_part` multiplies.
 #pragma once
 
+#include "cuda/kernel/early_start.h"
 #include "cuda/kernel/shares.h"
 #include "gpu/kernel/results.h"
 
@@ -12,9 +13,8 @@ using Arguments = ProductArguments;
 
 constexpr int kStageBytes = sizeof(Slab<kRows>) + sizeof(Factor::Stage);
 constexpr int kRoomForStages = (kSharedBytes - sizeof(Factor::Lasting) - 1024) / kStageBytes;
-constexpr int kStages = kRoomForStages < 10 ? kRoomForStages : 10;
-/// Besides the stage in use, the one before may still be read in the background.
-constexpr int kLead = kStages - 2;
+constexpr int kStages = kRoomForStages < kMostStages ? kRoomForStages : kMostStages;
+constexpr int kLead = kStages - kStagesInUse;
 /// Bands that run together, and so share the weights' trip from memory.
 constexpr uint32_t kBandsTogether = 8;
 
@@ -34,7 +34,7 @@ static_assert(kLead >= 1 && sizeof(Shared) <= kSharedBytes, "the route gave too 
 INLINE int next_stage(int stage) { return stage + 1 == kStages ? 0 : stage + 1; }
 
 INLINE void add_steps(Thread self, Ring& ring, const Arguments& product, const uint8_t* left,
-                      const uint8_t* right, Window rows, Window outputs, Sums& sums) {
+                      const uint8_t* right, Portion rows, Portion outputs, Sums& sums) {
   SlabCopier<kRows, kLeftAcross> copier(self, product.left, left, rows);
   Factor factor(self, ring.lasting, product, right, outputs);
   int filling = 0;
@@ -52,13 +52,13 @@ INLINE void add_steps(Thread self, Ring& ring, const Arguments& product, const u
     wait_for_copies<kLead - 1>();
     publish_copies();
     wait_for_block();
+    start_next();
     factor.prepare(step + 1);
     // There must be no branch among the parts, or NVIDIA's assembler runs them one at a time.
     UNROLLED for (int part = 0; part < kParts; ++part) {
       Weights weights = factor.part(ring.right[stage], step, part);
       add_part(self, sums, weights, ring.left[stage], part);
     }
-    start_next();
     stage = next_stage(stage);
   }
   wait_for_sums(sums);
@@ -100,14 +100,14 @@ INLINE void run(Thread self, Shared& shared, const Arguments& product, const uin
   const int64_t first = int64_t((in_layer - top * wide) / together) * kThreads;
   const int count = int(least(kThreads, product.result.outputs - first));
 
-  wait_for_earlier_work();
+  take_turn();
   const Band band = find_band(product, bands, over_bands ? layer : down, kRows);
   const int64_t line = int64_t(down) * kRows;
   const int64_t input = layer * product.slice;
-  const Window rows = over_bands ? Window{0, line, int(least(kRows, product.rows - line)),
-                                          band.first, int(band.count)}
-                                 : Window{0, band.first, int(band.count), input,
-                                          int(least(product.slice, product.depth - input))};
+  const Portion rows = over_bands ? Portion{0, line, int(least(kRows, product.rows - line)),
+                                            band.first, int(band.count)}
+                                  : Portion{0, band.first, int(band.count), input,
+                                            int(least(product.slice, product.depth - input))};
   if (rows.lines == 0) return;
 
   Sums sums{};

@@ -5,6 +5,9 @@
 
 #include "cuda/kernel/shares.h"
 
+/// The stage before may still be read in the background.
+constexpr int kStagesInUse = 2;
+
 /// Lets the tensor cores see what this thread's finished copies wrote.
 INLINE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 

@@ -3,6 +3,8 @@
 
 #include "cuda/kernel/shares.h"
 
+constexpr int kStagesInUse = 1;
+
 INLINE void publish_copies() {}
 
 INLINE void add_part(Thread self, Sums& sums, const Weights& weights, const Slab<kRows>& slab,

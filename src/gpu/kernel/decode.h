@@ -20,13 +20,13 @@ struct Strip {
 };
 
 /// A thread takes an octet of four rows at a time. Only `dequantize` needs the CPU's roundings.
-template <int DType, bool Dequantizes>
+template <int Type, bool Dequantizes>
 INLINE void decode_whole(Thread self, ARGUMENTS Arguments& given, Weight weight, Strip strip,
                          DEVICE uint8_t* out) {
   const int lane = self.index / 8 & 3;
   const int octet = self.warp * 8 + (self.index & 7);
   FourRows four = find_four<true>(weight, strip.matrix, strip.held_row + lane * 4);
-  const int size = DType == kFloat32 ? 4 : 2;
+  const int size = Type == kFloat32 ? 4 : 2;
   const int64_t stride = given.columns * size;
   out += (strip.row + lane * 4) * stride + (strip.column + octet * kOctet) * size;
   const uint32_t first = uint32_t(given.first_column + strip.column);
@@ -41,23 +41,23 @@ INLINE void decode_whole(Thread self, ARGUMENTS Arguments& given, Weight weight,
       UNROLLED for (int i = 0; i < kOctet; ++i) {
         const float element = element_of(weight, codes.rows[row].quads[i / 4], i % 4);
         const Scaling scaling = scalings.rows[row];
-        values.at[i] = Dequantizes  ? saturated(DType, value_of(element, scaling))
+        values.at[i] = Dequantizes  ? saturated(Type, value_of(element, scaling))
                        : kHasOffset ? multiply_add(element * kUnit, scaling.scale, scaling.offset)
                                     : value_of(element, scaling);
       }
-      put_floats(out + row * stride, DType, true, {0, kOctet, 1}, values);
+      put_floats(out + row * stride, Type, true, {0, kOctet, 1}, values);
     }
     out += kThreads * 2 * size;
   }
 }
 
-template <int DType>
+template <int Type>
 INLINE void decode_whole_to(Thread self, ARGUMENTS Arguments& given, Weight weight, Strip strip,
                             DEVICE uint8_t* out) {
   if (given.saturates != 0) {
-    decode_whole<DType, true>(self, given, weight, strip, out);
+    decode_whole<Type, true>(self, given, weight, strip, out);
   } else {
-    decode_whole<DType, false>(self, given, weight, strip, out);
+    decode_whole<Type, false>(self, given, weight, strip, out);
   }
 }
 

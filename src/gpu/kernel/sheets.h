@@ -52,7 +52,7 @@ INLINE void stage(SHARED float* sheet, SheetOctet place, bool across, Floats val
   }
 }
 
-/// The lines and inputs of a factor from a sheet's first on. Beyond the counts a sheet holds zeros.
+/// The lines and inputs of a factor from a sheet's first on.
 struct Window {
   int64_t matrix;
   int64_t line;

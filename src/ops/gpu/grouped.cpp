@@ -9,9 +9,11 @@ namespace {
 
 // A trial's groups. The first is not local, one is empty, and a row is left over.
 constexpr int64_t kTrialOffset = 1;
-constexpr int64_t kTrialGroupedRows = 43;
+constexpr int64_t kTrialGroupedRows = 23;
 
-Trial::Input trial_sizes(Trial& trial, DType dtype) { return trial.integers(dtype, {2, 3, 0, 37}); }
+Trial::Input trial_sizes(Trial& trial, DType dtype, int64_t rows) {
+  return trial.integers(dtype, {2, 3, 0, rows - 6});
+}
 
 void check_sizes(Queue& queue, std::string_view op, const ArrayView& group_sizes, int64_t rows) {
   if (queue.fault_word() == nullptr)
@@ -62,7 +64,7 @@ struct GmmTrial {
   GmmTrial(Trial& trial, const Shape& rhs_shape, const ArrayView& like_lhs, DType sizes_dtype,
            DType out_dtype, DType multiplied_in, const GmmOptions& options)
       : lhs(trial.floats(like_lhs.dtype, {kTrialGroupedRows, rhs_shape[summed_axis(options)]})),
-        sizes(trial_sizes(trial, sizes_dtype)),
+        sizes(trial_sizes(trial, sizes_dtype, kTrialGroupedRows)),
         existing(trial.floats(out_dtype, {kTrialGroupedRows, rhs_shape[3 - summed_axis(options)]})),
         out(trial.output(out_dtype, existing.host.shape(),
                          product_tolerance({out_dtype, multiplied_in}))),
@@ -93,7 +95,9 @@ void gmm(Queue& queue, const ArrayView& lhs, const ArrayView& rhs, const ArrayVi
   const Route route = add_plain_gmm(job, lhs, rhs, group_sizes, out, options, nullptr);
   const CodePath path = code_path("gmm", lhs.dtype, rhs.dtype, out.dtype, options.transpose_rhs);
   run_once_tried(path, job, [&](Trial& trial) {
-    const auto matrices = trial.floats(rhs.dtype, {3, 136, 72});
+    const int64_t depth = trial_depth(route);
+    const auto matrices = trial.floats(
+        rhs.dtype, options.transpose_rhs ? Shape{3, 136, depth} : Shape{3, depth, 136});
     GmmTrial small(trial, matrices.host.shape(), lhs, group_sizes.dtype, out.dtype, DType::kFloat32,
                    options);
     // An empty operand is not rounded, and the route may then be for its own type.
@@ -142,7 +146,7 @@ void gmm(Queue& queue, const ArrayView& lhs, Resident rhs, const ArrayView& grou
   const CodePath path = code_path("gmm", lhs.dtype, out.dtype, options.transpose_rhs,
                                   arrangement_of(*rhs.geometry), !options.lhs_format.empty());
   run_once_tried(path, job, [&](Trial& trial) {
-    const auto matrices = trial.weight(*rhs.geometry, trial_rows(route));
+    const auto matrices = trial.weight(*rhs.geometry, route);
     const GmmTrial small(trial, matrices.host.shape(), lhs, group_sizes.dtype, out.dtype,
                          route.dtype, options);
     packmul::gmm(small.lhs.host.view(), matrices.host, small.sizes.host.view(), small.out.expected,
@@ -165,12 +169,12 @@ void tgmm(Queue& queue, const ArrayView& lhs, const ArrayView& rhs, const ArrayV
   add_tgmm(job, lhs, rhs, group_sizes, out, options, route);
   const CodePath path = code_path("tgmm", lhs.dtype, rhs.dtype, out.dtype, options.transpose_lhs);
   run_once_tried(path, job, [&](Trial& trial) {
+    const int64_t depth = trial_depth(route);
     constexpr int64_t kLines = kTile + 8;
     const bool turned = options.transpose_lhs;
-    const auto left = trial.floats(
-        lhs.dtype, turned ? Shape{kTrialGroupedRows, kLines} : Shape{kLines, kTrialGroupedRows});
-    const auto right = trial.floats(rhs.dtype, {kTrialGroupedRows, kLines});
-    const auto groups = trial_sizes(trial, group_sizes.dtype);
+    const auto left = trial.floats(lhs.dtype, turned ? Shape{depth, kLines} : Shape{kLines, depth});
+    const auto right = trial.floats(rhs.dtype, {depth, kLines});
+    const auto groups = trial_sizes(trial, group_sizes.dtype, depth);
     const auto result =
         trial.output(out.dtype, {3, kLines, kLines}, product_tolerance({out.dtype}));
     const TgmmOptions small{.transpose_lhs = turned, .group_offset = kTrialOffset};

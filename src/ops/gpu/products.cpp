@@ -50,7 +50,7 @@ void multiply(Queue& queue, Product product, const ArrayView& x, Resident weight
   const CodePath path =
       code_path(op, x.dtype, out.dtype, bias.has_value(), arrangement_of(*weight.geometry));
   run_once_tried(path, job, [&](Trial& trial) {
-    const auto small = trial.weight(*weight.geometry, trial_rows(route));
+    const auto small = trial.weight(*weight.geometry, route);
     const int64_t rows = route.rows > 0 ? route.rows + 1 : kTile - 5;
     const int64_t outputs = small.host.shape()[1 - summed];
     const auto input = trial.floats(x.dtype, {rows, small.host.shape()[summed]});

@@ -53,12 +53,12 @@ Trial::Input Trial::integers(DType dtype, const std::vector<int64_t>& values) co
   return {array, upload(job.queue(), array.view())};
 }
 
-Trial::Weight Trial::weight(const Geometry& like, int64_t rows) {
+Trial::Weight Trial::weight(const Geometry& like, int64_t rows, int64_t columns) {
   const Spec& spec = like.spec;
   const int rank = spec.shape.size() == 3 ? 3 : 2;
   const int axis = std::ssize(spec.shape) == rank ? spec.axis.value_or(rank - 1) : 1;
   Shape shape(rank, rows);
-  shape[axis] = kTrialColumns;
+  shape[axis] = columns;
   if (rank == 3) shape[0] = 3;
 
   // Groups of three spans don't divide the row, and so straddle rows if there is no axis.
@@ -71,6 +71,15 @@ Trial::Weight Trial::weight(const Geometry& like, int64_t rows) {
   const QuantizedTensor q = pack(random_parts(small, random_));
   const ArrayView bytes{q.packed().at(0), DType::kUInt8, {q.nbytes()}};
   return {q, {&q.packed().geometry(), upload(job.queue(), bytes).data}};
+}
+
+Trial::Weight Trial::weight(const Geometry& like, const Route& route) {
+  if (route.kind != Kind::kStages) {
+    return weight(like, route.kind == Kind::kTiles ? kTile + kOctet : kTrialRows);
+  }
+  const int64_t outputs = route.staging.threads + kLanes;
+  return route.staging.right_across ? weight(like, trial_depth(route), outputs)
+                                    : weight(like, outputs, trial_depth(route));
 }
 
 Trial::Output Trial::output(DType dtype, const Shape& shape, float tolerance) {

@@ -16,10 +16,9 @@ namespace packmul::detail::gpu {
 inline constexpr int64_t kTrialRows = 40;
 inline constexpr int64_t kTrialColumns = 640;
 
-/// For `stages` they have only whole ones. It and `tiles` get a full block, and part of another.
-inline int64_t trial_rows(const Route& route) {
-  if (route.kind == Kind::kTiles) return kTile + kOctet;
-  return route.kind == Kind::kStages ? route.staging.threads + kLanes : kTrialRows;
+/// For `stages`, enough inputs to come round the longest ring again.
+inline int64_t trial_depth(const Route& route) {
+  return route.kind == Kind::kStages ? (kMostStages + 1) * kStep : kTile + kOctet;
 }
 
 class Trial {
@@ -46,7 +45,9 @@ class Trial {
   Input integers(DType dtype, const std::vector<int64_t>& values) const;
   /// A random tensor that the same kernels would read as `like`, which has 2 or 3 axes or is
   /// stood in for by one of 2. A stack has 3 matrices.
-  Weight weight(const Geometry& like, int64_t rows = kTrialRows);
+  Weight weight(const Geometry& like, int64_t rows = kTrialRows, int64_t columns = kTrialColumns);
+  /// One that fills a block of the route's kernel, and part of another.
+  Weight weight(const Geometry& like, const Route& route);
 
   /// A trial has one. Floats may differ by `tolerance` times the largest; other types not at all.
   Output output(DType dtype, const Shape& shape, float tolerance);

@@ -61,6 +61,8 @@ def _cuda(source):
     types = [re.sub(r"__restrict__|\w+$", "", each) for each in parameters.split(",")]
     values = [f"*static_cast<{type}*>(given[{i}])" for i, type in enumerate(types)]
     sizes = [f"sizeof({type})" for type in types]
+    if "take_turn();" in source:  # only such a kernel may be launched early
+        source += 'extern "C" void emulated_takes_turn() {}'
     return f'#include "cuda_builtins.h"\n{source}{_entry(name, values, sizes)}', ["-std=c++20"]
 
 

@@ -204,6 +204,9 @@ Status cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** argu
   const bool flat = config->blocks == std::array{blocks, 1U, 1U} &&
                     config->threads == std::array{threads, 1U, 1U};
   const bool too_old = config->attribute_count > 0 && launched.context == capabilities.data();
+  const bool waits = dlsym(launched.library, "emulated_takes_turn") != nullptr;
+  if (launched.context != capabilities.data() && waits != (config->attribute_count > 0))
+    return kInvalidValue;
   if (!flat || too_old || shared > launched.most_shared || extra != nullptr) return kInvalidValue;
   if (!contexts.empty() && contexts.back() != launched.context) return kInvalidHandle;
   std::vector<std::vector<char>> copies;

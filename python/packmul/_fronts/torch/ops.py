@@ -74,7 +74,7 @@ def _linear_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
 def _linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str) -> Tensor:
     key = recordings.key_of(x, storage, spec, bias, precision) if x.is_cuda else None
     if key is not None and (recorded := recordings.known.get(key)) is not None:
-        return recorded.repeat(x, storage, bias)
+        return recorded.run(x, storage, bias, x.new_empty(*recorded.shape))
     out = _linear_result(x, storage, spec)
     on = runner_for(x, "linear")
     arguments = (
@@ -85,9 +85,10 @@ def _linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precisio
         precision,
         on.output(out),
     )
-    on.core.linear(*arguments)
     if key is not None:
-        recordings.keep(key, on.core.record_linear(*arguments), out)
+        recorded = recordings.keep(key, on.core.record_linear(*arguments), out)
+        return recorded.run(x, storage, bias, out)
+    on.core.linear(*arguments)
     return out
 
 

@@ -17,14 +17,13 @@ _MOST_KNOWN = 4096
 
 
 class Recorded:
-    __slots__ = ("_device", "_repeat", "_scratch_bytes", "_shape")
+    __slots__ = ("_device", "_repeat", "_scratch_bytes", "shape")
 
     def __init__(self, recording: _core.Recording, out: Tensor) -> None:
         self._repeat, self._scratch_bytes = recording.repeat, recording.scratch_bytes
-        self._shape, self._device = tuple(out.shape), out.get_device()
+        self.shape, self._device = tuple(out.shape), out.get_device()
 
-    def repeat(self, x: Tensor, storage: Tensor, bias: Tensor | None) -> Tensor:
-        out = x.new_empty(*self._shape)
+    def run(self, x: Tensor, storage: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
         scratch = storage.new_empty(self._scratch_bytes) if self._scratch_bytes else None
         self._repeat(
             torch._C._cuda_getCurrentRawStream(self._device),
@@ -52,10 +51,11 @@ def key_of(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision
     return None if None in kinds or forward_ad._current_level >= 0 else (spec, precision, kinds)
 
 
-def keep(key: Hashable, recording: _core.Recording, out: Tensor) -> None:
+def keep(key: Hashable, recording: _core.Recording, out: Tensor) -> Recorded:
     if len(known) >= _MOST_KNOWN:
         known.clear()
-    known[key] = Recorded(recording, out)
+    known[key] = recorded = Recorded(recording, out)
+    return recorded
 
 
 def force_kernel(name: str, **wishes: Any) -> None:
