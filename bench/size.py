@@ -111,10 +111,11 @@ def _measure(folder: Path, layers: int) -> tuple[int, dict[str, tuple[float, int
     load("`from_pretrained`, packed", ours, ours)
     with tempfile.TemporaryDirectory(dir=folder) as made:
         command("`convert --layout mlx`", "convert", ours, f"{made}/mlx", "--layout", "mlx")
-    for layout in ("gguf", "gptq", "compressed-tensors"):
+    for layout, format in (("gguf", "q4_0"), ("gptq", "int4"), ("compressed-tensors", "int4")):
         with tempfile.TemporaryDirectory(dir=folder) as made:
             theirs, back = Path(made, f"model.{layout}"), Path(made, "back")
-            command(f"`quantize --layout {layout}`", "quantize", source, theirs, "--layout", layout)
+            options = "--layout", layout, "--format", format
+            command(f"`quantize`, {layout}", "quantize", source, theirs, *options)
             command(f"`inspect`, {layout}", "inspect", theirs)
             command(f"`convert` from {layout}", "convert", theirs, back, "--layout", "packmul")
             load(f"`from_pretrained`, {layout}", theirs, back)

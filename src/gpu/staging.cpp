@@ -40,14 +40,16 @@ Staging staging_for(const Processor& processor, const Work& work, int rows, cons
           .right_across = work.right_across};
 }
 
-// In an H100's cycles, roughly.
+// In an H100's cycles, roughly: a step waits for the tensor cores, or for the instructions that
+// bench/sass.py counts.
 int64_t time_of(const Processor& processor, const Work& work, int rows, int slices) {
   const int64_t blocks = ceil_div(work.outputs, 128) * ceil_div(work.rows, rows) * slices;
   const int64_t turns = ceil_div(blocks, processor.multiprocessors);
   const int64_t steps = ceil_div(ceil_div(work.depth, kStep), slices);
-  const int64_t step = std::max(4 * rows, 200) + 80;
+  const int64_t step = std::max(4 * rows, 270 + rows / 2) + 80;
   const int64_t finish = slices > 1 ? 3000 + slices * work.rows * work.outputs / 400 : 0;
-  return std::max(turns * 10, int64_t{14}) * (steps + 3) * step / 10 + finish;
+  // A block that has a multiprocessor to itself has nothing to hide its waits behind.
+  return std::max(turns * 10, int64_t{18}) * (steps + 3) * step / 10 + finish;
 }
 
 }  // namespace
