@@ -134,7 +134,7 @@ void transpose(const Kernels& kernels, const Matrix& x, float* to, int64_t strid
   const int64_t down = ceil_div(x.rows, kSide);
   parallel_ranges(down * ceil_div(x.columns, kSide), kSide * kSide,
                   [&](int64_t begin, int64_t end) {
-                    float* staged = thread_scratch().transposed.front().front().lanes.data();
+                    float* staged = thread_scratch().float_tiles.front().front().lanes.data();
                     std::array<std::array<FloatLine, kLanes>, kSide / kLanes> turned;
                     for (int64_t i = begin; i < end; ++i) {
                       const int64_t row = i % down * kSide;

@@ -28,25 +28,28 @@ void accumulate(const Kernels& kernels, const Activations& x, const DenseOperand
       for (int64_t i = 0; i < depth; ++i) {
         operand.read(extent.matrix, input + i, first_output, width, staged);
         for (int64_t tile = 0; tile < task.tiles; ++tile) {
-          scratch.transposed[tile][i] = scratch.second_tile[tile];
+          scratch.float_tiles[tile][i] = scratch.second_tile[tile];
         }
       }
     }
-    for (int64_t tile = 0; tile < task.tiles; ++tile) {
-      if (operand.transposed) {
-        const int64_t rows = std::min<int64_t>(kLanes, width - tile * kLanes);
+    for (int64_t first = 0; first < task.tiles; first += kernels.float_tiles) {
+      const int64_t count = std::min<int64_t>(kernels.float_tiles, task.tiles - first);
+      Scratch::Tile* tiles = &scratch.float_tiles[operand.transposed ? 0 : first];
+      for (int64_t own = 0; operand.transposed && own < count; ++own) {
+        const int64_t output = (first + own) * kLanes;
+        const int64_t rows = std::min<int64_t>(kLanes, width - output);
         for (int64_t i = 0; i < rows; ++i) {
-          operand.read(extent.matrix, first_output + tile * kLanes + i, input, depth,
+          operand.read(extent.matrix, first_output + output + i, input, depth,
                        staged + i * kFloatChunk);
         }
         std::fill(staged + rows * kFloatChunk, staged + kLanes * kFloatChunk, 0.0F);
         for (int64_t i = 0; i < depth; i += kLanes) {
-          kernels.transpose(staged + i, kFloatChunk, &scratch.tile[i]);
+          kernels.transpose(staged + i, kFloatChunk, &tiles[own][i]);
         }
       }
-      kernels.multiply_floats(
-          float_tile(operand.transposed ? scratch.tile : scratch.transposed[tile], depth),
-          x.rows(extent.first_x_row, task.segment.rows, input), task.sums(scratch, tile));
+      multiply_tiles(kernels, tiles, count, depth,
+                     x.rows(extent.first_x_row, task.segment.rows, input),
+                     task.sums(scratch, first));
     }
   }
 }

@@ -7,7 +7,9 @@
 #include "cpu/kernels.h"
 #include "packmul/runtime.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#ifdef __x86_64__
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -15,11 +17,21 @@ namespace packmul {
 namespace detail::cpu {
 namespace {
 
+#ifdef __x86_64__
+// Older compilers' `__builtin_cpu_supports` does not know it.
+[[maybe_unused]] bool has_avx_vnni() {
+  unsigned eax = 0;
+  unsigned unused = 0;
+  return __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) != 0 && (eax & 1U << 4) != 0;
+}
+#endif
+
 // Best first.
 const std::vector<const Kernels*>& runnable() {
   static const auto all = [] {
 #ifdef PACKMUL_EMULATE_AVX512
-    return std::vector{&amx_kernels(), &avx512_vnni_kernels(), &avx512_kernels()};
+    return std::vector{&amx_kernels(), &avx512_vnni_kernels(), &avx512_kernels(),
+                       &avx_vnni_kernels()};
 #else
     std::vector<const Kernels*> found;
 #if defined(__x86_64__) && !defined(PACKMUL_NO_AVX)
@@ -34,6 +46,7 @@ const std::vector<const Kernels*>& runnable() {
         found.push_back(&avx512_kernels());
       }
 #endif
+      if (has_avx_vnni()) found.push_back(&avx_vnni_kernels());
       found.push_back(&avx2_kernels());
     }
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)

@@ -57,6 +57,10 @@ struct Tables {
   std::array<uint8_t, 16> levels{};
 };
 
+// Inputs taken at a time, so that a tile of either kind is 16 KiB, half of a first-level cache.
+inline constexpr int kFastChunk = 1024;
+inline constexpr int kFloatChunk = 256;
+
 /// Some inputs of one full-width panel.
 struct Weights {
   const std::byte* lines;  ///< Packed codes, or the tile that they were expanded to.
@@ -173,6 +177,9 @@ struct Kernels {
   ByDecoder<FastKernels> fast;
 
   Multiply* multiply_floats;
+  /// The same for so many tiles at once, `kFloatChunk` lines apart. Their sums follow each other.
+  int float_tiles;
+  Multiply* multiply_float_tiles;
   ExpandScales* (*scale_expander)(const ScaleCoding& coding, Offset offset);
 
   /// For groups that end inside a span, after which the next span's scales apply.
@@ -201,6 +208,7 @@ const Kernels& active_kernels();
 // One for each file in isa/. Call one only on a CPU that has its instructions.
 const Kernels& portable_kernels();
 const Kernels& avx2_kernels();
+const Kernels& avx_vnni_kernels();
 const Kernels& avx512_kernels();
 const Kernels& avx512_vnni_kernels();
 const Kernels& amx_kernels();

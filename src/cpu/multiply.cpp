@@ -15,7 +15,7 @@ class Pass {
     Multiply* kernel = plan_.precision == Precision::kFast
                            ? plan_.fast->packed[span_index(plan_.span)]
                            : plan_.exact->packed;
-    for_each_chunk(task, kFastChunk, scratch, [&](const Chunk& at) {
+    for_each_chunk(task, kFastChunk, 1, scratch, [&](const Chunk& at) {
       apply(kernel, reader_.read(panel(task, at.tile), at.input, kFastChunk, scratch),
             geometry_.spec.format->bits, at, scratch);
     });
@@ -26,7 +26,7 @@ class Pass {
     auto* levels = reinterpret_cast<std::byte*>(scratch.tile.data());
     auto* after = reinterpret_cast<std::byte*>(scratch.second_tile.data());
     const auto zero = static_cast<uint8_t>(plan_.decoding->levels.zero - plan_.fast->level_bias);
-    for_each_chunk(task, kFastChunk, scratch, [&](const Chunk& at) {
+    for_each_chunk(task, kFastChunk, 1, scratch, [&](const Chunk& at) {
       Weights weights = reader_.read(panel(task, at.tile), at.input, kFastChunk, scratch);
       plan_.fast->expand(weights, levels);
       weights.lines = levels;
@@ -42,10 +42,18 @@ class Pass {
   }
 
   void float_tiles(const Task& task, Scratch& scratch) const {
-    for_each_chunk(task, kFloatChunk, scratch, [&](const Chunk& at) {
-      plan_.kernels->multiply_floats(
-          reader_.decode(panel(task, at.tile), at.input, kFloatChunk, scratch),
-          rows(task, at.input), task.sums(scratch, at.tile));
+    const int width = plan_.kernels->float_tiles;
+    for_each_chunk(task, kFloatChunk, width, scratch, [&](const Chunk& at) {
+      const int64_t count = std::min<int64_t>(width, task.tiles - at.tile);
+      int64_t depth = 0;
+      for (int64_t i = 0; i < count; ++i) {
+        depth = reader_
+                    .decode(panel(task, at.tile + i), at.input, kFloatChunk, scratch,
+                            scratch.float_tiles[i])
+                    .depth;
+      }
+      multiply_tiles(*plan_.kernels, scratch.float_tiles.data(), count, depth, rows(task, at.input),
+                     task.sums(scratch, at.tile));
     });
   }
 
@@ -58,16 +66,15 @@ class Pass {
       const int64_t depth = std::min<int64_t>(kFloatChunk, geometry_.rows - input);
       for (int64_t row = 0; row < depth; row += kLanes) {
         const int64_t index = (input + row) / kLanes;
-        reader_.decode(geometry_.panel(task.segment.matrix, index), column, columns, scratch);
+        reader_.decode(geometry_.panel(task.segment.matrix, index), column, columns, scratch,
+                       scratch.tile);
         for (int64_t tile = 0; tile < task.tiles; ++tile) {
           plan_.kernels->transpose(scratch.tile[tile * kLanes].lanes.data(), kLanes,
-                                   &scratch.transposed[tile][row]);
+                                   &scratch.float_tiles[tile][row]);
         }
       }
-      for (int64_t tile = 0; tile < task.tiles; ++tile) {
-        plan_.kernels->multiply_floats(float_tile(scratch.transposed[tile], depth),
-                                       rows(task, input), task.sums(scratch, tile));
-      }
+      multiply_tiles(*plan_.kernels, scratch.float_tiles.data(), task.tiles, depth,
+                     rows(task, input), task.sums(scratch, 0));
     }
   }
 
@@ -80,12 +87,14 @@ class Pass {
   };
 
   // A few rows wait on memory, so each panel is read straight through. Many rows would not stay in
-  // cache for that, so all the task's panels pass over one chunk of them before the next.
+  // cache for that, so all the task's panels pass over one chunk of them before the next. A visit
+  // takes up to `width` panels.
   template <class Visit>
-  void for_each_chunk(const Task& task, int64_t chunk, Scratch& scratch, const Visit& visit) const {
+  void for_each_chunk(const Task& task, int64_t chunk, int width, Scratch& scratch,
+                      const Visit& visit) const {
     constexpr int64_t kCachedBytes = 256 << 10;  // half of Zen 3's second level
     const bool few = task.segment.rows * rows(task, 0).stride <= kCachedBytes;
-    const int64_t together = few ? 1 : task.tiles;
+    const int64_t together = few ? width : task.tiles;
     std::vector<Patch>& patches = scratch.patches;
     x_.find_patches(task.segment.first_row, task.segment.rows, patches);
     for (int64_t first = 0; first < task.tiles; first += together) {
@@ -93,7 +102,7 @@ class Pass {
       for (int64_t input = 0; input < geometry_.columns; input += chunk) {
         const auto begin = end;
         while (end != patches.end() && end->input < input + chunk) ++end;
-        for (int64_t tile = first; tile < first + together; ++tile) {
+        for (int64_t tile = first; tile < std::min(first + together, task.tiles); tile += width) {
           visit({task, tile, input, {begin, end}});
         }
       }
@@ -135,7 +144,9 @@ void PackedProduct::cut(std::span<const Segment> segments, Schedule& schedule) c
   if (reader_.plan().direction == Direction::kAcrossGroups) {
     schedule.cut(segments, geometry.columns, geometry.rows, 64 / kLanes);
   } else {
-    schedule.cut(segments, geometry.rows, geometry.columns, 1);
+    const KernelPlan& plan = reader_.plan();
+    schedule.cut(segments, geometry.rows, geometry.columns,
+                 plan.precision == Precision::kExact ? plan.kernels->float_tiles : 1);
   }
 }
 

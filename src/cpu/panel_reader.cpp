@@ -56,12 +56,13 @@ Weights PanelReader::read(Panel panel, int64_t column, int64_t most, Scratch& sc
           depth};
 }
 
-Weights PanelReader::decode(Panel panel, int64_t column, int64_t most, Scratch& scratch) const {
+Weights PanelReader::decode(Panel panel, int64_t column, int64_t most, Scratch& scratch,
+                            Scratch::Tile& to) const {
   Weights weights = read(panel, column, most, scratch);
-  auto* tile = reinterpret_cast<std::byte*>(scratch.tile.data());
+  auto* tile = reinterpret_cast<std::byte*>(to.data());
   if (plan_.ragged) {
     plan_.exact->expand({weights.lines, kUnitScales.data(), &tables_, 64, weights.depth}, tile);
-    plan_.kernels->scale_across(weights, scratch.boundaries.data(), scratch.tile.data());
+    plan_.kernels->scale_across(weights, scratch.boundaries.data(), to.data());
   } else {
     plan_.exact->expand(weights, tile);
   }

@@ -24,8 +24,9 @@ class PanelReader {
   /// For a ragged plan this also fills `scratch.boundaries`.
   Weights read(Panel panel, int64_t column, int64_t most, Scratch& scratch) const;
 
-  /// The same, for up to `kFloatChunk` columns, decoded into `scratch.tile`.
-  Weights decode(Panel panel, int64_t column, int64_t most, Scratch& scratch) const;
+  /// The same, for up to `kFloatChunk` columns, decoded into a tile.
+  Weights decode(Panel panel, int64_t column, int64_t most, Scratch& scratch,
+                 Scratch::Tile& to) const;
 
   /// The scale of each row's first group.
   FloatLine first_scales(Panel panel) const;

@@ -12,9 +12,6 @@
 
 namespace packmul::detail::cpu {
 
-// Inputs taken at a time, so that a tile of either kind is 16 KiB, half of a first-level cache.
-inline constexpr int kFastChunk = 1024;
-inline constexpr int kFloatChunk = 256;
 // The most rows, and tiles of 16 outputs, in one task.
 inline constexpr int kTaskRows = 192;
 inline constexpr int kTaskTiles = 16;
@@ -28,7 +25,7 @@ struct alignas(kCacheLine) Scratch {
   Tile second_tile;
   std::array<SpanScales, kMostSpans> scales;
   std::array<FloatLine, kTaskTiles * kTaskRows> sums;
-  std::array<Tile, kTaskTiles> transposed;
+  std::array<Tile, kTaskTiles> float_tiles;
   std::array<std::byte, kFastChunk * kLanes> widened_codes;
   std::array<FloatLine, kMostSpans> sampled_scales;
   std::array<FloatLine, kMostSpans> sampled_offsets;
@@ -37,8 +34,16 @@ struct alignas(kCacheLine) Scratch {
   std::vector<float> moved_row;
 };
 
-inline Weights float_tile(const Scratch::Tile& tile, int64_t depth) {
-  return {reinterpret_cast<const std::byte*>(tile.data()), nullptr, nullptr, 0, depth};
+/// Adds the products of some neighbouring tiles to their sums, which follow each other.
+inline void multiply_tiles(const Kernels& kernels, const Scratch::Tile* tiles, int64_t count,
+                           int64_t depth, const Rows& x, FloatLine* sums) {
+  for (int64_t done = 0; done < count;) {
+    const bool several = count - done >= kernels.float_tiles;
+    (several ? kernels.multiply_float_tiles : kernels.multiply_floats)(
+        {reinterpret_cast<const std::byte*>(tiles + done), nullptr, nullptr, 0, depth}, x,
+        sums + done * x.count);
+    done += several ? kernels.float_tiles : 1;
+  }
 }
 
 inline Scratch& thread_scratch() {

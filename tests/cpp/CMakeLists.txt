@@ -28,9 +28,10 @@ if(NOT PACKMUL_GTEST_SOURCE)  # so not cross-compiled or sanitized
   packmul_internal(write_kernels)
   target_link_libraries(write_kernels PRIVATE packmul)
 
-  # The same tests on the AVX-512 and AMX kernels alone, through SIMDe. These files are linked in place of
-  # the library's own, and nothing else is built twice.
-  file(GLOB emulated ${PROJECT_SOURCE_DIR}/src/cpu/isa/avx512*.cpp ${PROJECT_SOURCE_DIR}/src/cpu/isa/amx.cpp)
+  # The same tests on the AVX-512, VNNI and AMX kernels alone, through SIMDe. These files are linked in
+  # place of the library's own, and nothing else is built twice.
+  file(GLOB emulated ${PROJECT_SOURCE_DIR}/src/cpu/isa/avx512*.cpp ${PROJECT_SOURCE_DIR}/src/cpu/isa/avx_vnni.cpp
+       ${PROJECT_SOURCE_DIR}/src/cpu/isa/amx.cpp)
   add_executable(emulated_tests EXCLUDE_FROM_ALL ${emulated} ${PROJECT_SOURCE_DIR}/src/cpu/dispatch.cpp)
   packmul_internal(emulated_tests)
   target_compile_definitions(emulated_tests PRIVATE PACKMUL_EMULATE_AVX512)

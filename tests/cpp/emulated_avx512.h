@@ -5,6 +5,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #define SIMDE_NO_INLINE
 #include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
 
 #include "format/floats.h"
 
@@ -65,3 +66,6 @@ inline constexpr auto kSame = [](auto value) { return value; };
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16(a, b) simde_mm512_madd_epi16(a, b)
 using __mmask64 = simde__mmask64;
+
+// AVX-VNNI is AVX-512's instruction in a shorter encoding.
+#define _mm256_dpbusd_avx_epi32(sum, a, b) simde_mm256_dpbusd_epi32(sum, a, b)

@@ -67,12 +67,16 @@ constexpr ByDecoder<ExactKernels> make_exact_kernels() {
 
 template <class Isa>
 constexpr Kernels make_kernels() {
+  // Where a line is one vector, an activation would be loaded for every multiplication.
+  constexpr int kFloatTiles = Isa::kParts == 1 ? 2 : 1;
   return {
       .isa = Isa::kName,
       .most_packed_exact_rows = Isa::kMostPackedExactRows,
       .exact = make_exact_kernels<Isa>(),
       .fast = make_fast_kernels<Isa>(),
-      .multiply_floats = multiply_floats<Isa>,
+      .multiply_floats = multiply_floats<Isa, 1>,
+      .float_tiles = kFloatTiles,
+      .multiply_float_tiles = multiply_floats<Isa, kFloatTiles>,
       .scale_expander = scale_expander<Isa>,
       .scale_across = scale_across<Isa>,
       .split_levels = split_levels<Isa>,

@@ -156,7 +156,12 @@ struct LargeTableDecoder : Codes<Isa, 8> {
   PACKMUL_INLINE void elements(const std::byte* block, typename Isa::F32 (&out)[kQuad]) const {
     const auto bytes = this->template codes<Quad>(block);
     PACKMUL_UNROLLED for (int i = 0; i < kQuad; ++i) {
-      out[i] = Isa::gather(entries_, byte_of_lanes<Isa>(bytes, i));
+      const auto codes = byte_of_lanes<Isa>(bytes, i);
+      if constexpr (requires { Isa::pick(entries_, codes); }) {
+        out[i] = Isa::pick(entries_, codes);
+      } else {
+        out[i] = Isa::gather(entries_, codes);
+      }
     }
   }
 

@@ -52,33 +52,47 @@ void expand_floats(const Weights& weights, std::byte* tile) {
                                 });
 }
 
-template <class Isa, int Count>
+/// Each tile has its own run of `sums`, `apart` lines from the last.
+template <class Isa, int Tiles, int Count>
 [[gnu::noinline]] void multiply_float_rows(const Weights& weights, const std::byte* x,
-                                           int64_t stride, FloatLine* lines) {
+                                           int64_t stride, FloatLine* lines, int64_t apart) {
   using F32 = typename Isa::F32;
-  Sums<Isa, Count> sums(lines);
+  constexpr int kParts = Isa::kParts;
+  constexpr int kVectors = Tiles * kParts;
+  F32 sums[Count][kVectors];
+  PACKMUL_UNROLLED for (int i = 0; i < Count * kVectors; ++i) {
+    const int row = i / kVectors;
+    const int own = i % kVectors;
+    sums[row][own] = load_vector<F32>(lines + own / kParts * apart + row, own % kParts);
+  }
   const std::byte* tile = weights.lines;
   const int64_t depth = weights.depth;
 #pragma GCC unroll 4
   for (int64_t input = 0; input < depth; ++input) {
-    F32 weight[Isa::kParts];
-    PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
-      weight[part] = load_vector<F32>(tile + input * kLineBytes, part);
+    F32 weight[kVectors];
+    PACKMUL_UNROLLED for (int i = 0; i < kVectors; ++i) {
+      weight[i] =
+          load_vector<F32>(tile + (i / kParts * kFloatChunk + input) * kLineBytes, i % kParts);
     }
     PACKMUL_UNROLLED for (int row = 0; row < Count; ++row) {
       const F32 value = splat<Isa>(reinterpret_cast<const float*>(x + row * stride)[input]);
-      PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
-        sums.at[row][part] = Isa::fma(weight[part], value, sums.at[row][part]);
+      PACKMUL_UNROLLED for (int i = 0; i < kVectors; ++i) {
+        sums[row][i] = Isa::fma(weight[i], value, sums[row][i]);
       }
     }
   }
-  sums.store(lines);
+  PACKMUL_UNROLLED for (int i = 0; i < Count * kVectors; ++i) {
+    const int row = i / kVectors;
+    const int own = i % kVectors;
+    store_vector(lines + own / kParts * apart + row, own % kParts, sums[row][own]);
+  }
 }
 
-template <class Isa>
+template <class Isa, int Tiles>
 void multiply_floats(const Weights& weights, const Rows& x, FloatLine* lines) {
   for_each_row_tile<Isa::kFloatRows, Isa::kFloatRows>(x.count, [&](auto count, int64_t first) {
-    multiply_float_rows<Isa, count>(weights, x.data + first * x.stride, x.stride, lines + first);
+    multiply_float_rows<Isa, Tiles, count>(weights, x.data + first * x.stride, x.stride,
+                                           lines + first, x.count);
   });
 }
 
