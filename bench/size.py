@@ -23,6 +23,12 @@ from report import table
 HIDDEN, INNER, EXPERTS, VOCABULARY = 4096, 14336, 8, 32000
 LARGEST = 2 * VOCABULARY * HIDDEN
 ALLOWANCE = 1e9 + 2 * LARGEST
+# With methods that are quick, since a search needs no more memory.
+OTHER_LAYOUTS = {
+    "gguf": ("q4_0", "ggml"),
+    "gptq": ("int4", "absmax"),
+    "compressed-tensors": ("int4", "absmax"),
+}
 
 
 def _layer(index: int) -> dict[str, tuple[int, ...]]:
@@ -111,10 +117,10 @@ def _measure(folder: Path, layers: int) -> tuple[int, dict[str, tuple[float, int
     load("`from_pretrained`, packed", ours, ours)
     with tempfile.TemporaryDirectory(dir=folder) as made:
         command("`convert --layout mlx`", "convert", ours, f"{made}/mlx", "--layout", "mlx")
-    for layout, format in (("gguf", "q4_0"), ("gptq", "int4"), ("compressed-tensors", "int4")):
+    for layout, (format, method) in OTHER_LAYOUTS.items():
         with tempfile.TemporaryDirectory(dir=folder) as made:
             theirs, back = Path(made, f"model.{layout}"), Path(made, "back")
-            options = "--layout", layout, "--format", format
+            options = "--layout", layout, "--format", format, "--method", method
             command(f"`quantize`, {layout}", "quantize", source, theirs, *options)
             command(f"`inspect`, {layout}", "inspect", theirs)
             command(f"`convert` from {layout}", "convert", theirs, back, "--layout", "packmul")

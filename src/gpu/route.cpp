@@ -33,7 +33,7 @@ struct Fit {
     const auto [least, most] = std::minmax({geometry.rows, geometry.columns, problem.rows});
     const bool short_spans = geometry.group_alignment() < 16;
     const bool direct = !short_spans && geometry.columns <= kLongestFastRow;
-    const bool halves = problem.backend->has(Kind::kStages) && problem.dtype != DType::kFloat32;
+    halves = problem.backend->has(Kind::kStages) && problem.dtype != DType::kFloat32;
     const bool vectors = problem.aligned && depth % kOctet == 0;
     const bool whole = geometry.rows % kLanes == 0 && is_regular(geometry);
     // The rows can be put in the weight's order, if each block's outputs have only one.
@@ -55,6 +55,9 @@ struct Fit {
       reason = "groups that don't start on multiples of 16 inputs rule out the fused kernels";
     } else if (halves && !vectors) {
       reason = "the fused tensor-core kernels need rows that start on multiples of 16 bytes";
+    } else if (halves && !reorders(256) && problem.rows > kFewRows) {
+      reason =
+          "the kernel for many rows needs each order of columns to serve a multiple of 256 rows";
     } else if (halves && !whole && (problem.rows > kFewRows || !fragments)) {
       reason =
           "the kernel for many rows needs a weight of whole panels of 16 rows, in groups of a "
@@ -72,6 +75,7 @@ struct Fit {
     }
   }
 
+  bool halves;  ///< The activations are of a type that tensor cores take.
   bool rows;
   bool fragments;
   bool stages;
@@ -149,7 +153,8 @@ Route choose_route(const Problem& problem, const Wish& wish) {
   const Fit fit(problem);
   const Kind kind = wish.kind && fit.allows(*wish.kind) ? *wish.kind : fastest(problem, fit);
   Route route = route_of(kind, problem, wish);
-  if (kind != Kind::kDense) route.note = fit.reason;
+  if (kind != Kind::kDense || (fit.halves && problem.rows <= kMostForStages))
+    route.note = fit.reason;
   if (route.note.empty() && kind == Kind::kTiles && problem.backend->may_have_dense_product &&
       !problem.has_dense_product && !problem.grouped && problem.rows > kMostForTiles) {
     route.note = "cuBLAS was not found";

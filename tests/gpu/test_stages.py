@@ -7,6 +7,7 @@ import torch
 
 import packmul
 from comparing import BF16, F16, F32, assert_product, assert_same, uneven
+from packmul import _rows
 from packmul._fronts.torch.recordings import force_kernel
 from test_grouped import check_gmm, check_packed, rows_of
 from test_products import check
@@ -84,6 +85,19 @@ def test_an_order_of_columns(device):
     assert check(device, q, 3, F16) in ("fragments", "stages")
     assert check(device, q, 20, F16) == "stages"
     check(device, q, 20, F16, "matmul")
+    fused = _rows.concatenate([q, q], 128)
+    assert "multiple of 256 rows" in packmul.plan(fused.to(device), 20, dtype=F16).note
+    check(device, fused, 20, F16)
+
+
+@pytest.mark.parametrize(
+    ("shape", "group", "reason"),
+    [((24, 64), 64, "whole panels"), ((32, 68), 64, "16 bytes"), ((32, 96), 48, "power of two")],
+)
+def test_the_plan_says_why_another_kernel_runs(device, shape, group, reason):
+    q = packmul.quantize(uneven(*shape, dtype=BF16), "affine4", group).to(device)
+    for rows in (17, 65, 1536):
+        assert reason in packmul.plan(q, rows, dtype=BF16).note
 
 
 def test_nan_and_inf_reach_their_own_row_only(device, force):
