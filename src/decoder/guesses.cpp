@@ -66,7 +66,7 @@ void Guesses::add_drafted(int32_t token, float probability) {
 void Guesses::learn(std::span<const int32_t> truth) {
   // So that a draft model that has done badly gets another try.
   if (!are_drafted()) of_draft_.fade();
-  for (int64_t i = 0; i < std::min(size(), std::ssize(truth)); ++i) {
+  for (int64_t i = 0; i < std::min<int64_t>(size(), std::ssize(truth)); ++i) {
     const bool right = tokens_[i] == truth[i];
     odds_[grades_[i]].note(right);
     if (are_drafted()) of_draft_.note(right);

@@ -58,7 +58,7 @@ template <class Floor, class Visit>
 void scan(const cpu::LayerKernels& kernels, std::span<const float> values, const Floor& floor,
           const Visit& visit) {
   for (int64_t first = 0; first < std::ssize(values); first += kScanBlock) {
-    const int64_t end = std::min(first + kScanBlock, std::ssize(values));
+    const int64_t end = std::min<int64_t>(first + kScanBlock, std::ssize(values));
     if (kernels.greatest(&values[first], end - first) < floor()) continue;
     for (int64_t id = first; id < end; ++id) visit(id);
   }

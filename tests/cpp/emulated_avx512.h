@@ -1,4 +1,4 @@
-// AVX-512 on a CPU without it, through SIMDe. Six conversions that SIMDe 0.7 lacks are written out
+// AVX-512 on a CPU without it, through SIMDe. The instructions that SIMDe 0.7 lacks are written out
 // here, as is AMX, from Intel's definitions.
 #pragma once
 
@@ -16,6 +16,12 @@ template <class Result, class From, class To, class Vector, class Convert>
   Result result;
   for (int i = 0; i < 16; ++i)
     detail::store<To>(&result, i, convert(detail::load<From>(&vector, i)));
+  return result;
+}
+
+inline __m512 load_some(uint16_t mask, const float* floats) {
+  __m512 result;
+  for (int i = 0; i < 16; ++i) detail::store(&result, i, (mask >> i & 1) != 0 ? floats[i] : 0.0F);
   return result;
 }
 
@@ -69,3 +75,8 @@ using __mmask64 = simde__mmask64;
 
 // AVX-VNNI is AVX-512's instruction in a shorter encoding.
 #define _mm256_dpbusd_avx_epi32(sum, a, b) simde_mm256_dpbusd_epi32(sum, a, b)
+
+using __mmask16 = simde__mmask16;
+
+#undef _mm512_maskz_loadu_ps
+#define _mm512_maskz_loadu_ps(mask, floats) emulated::load_some(mask, floats)

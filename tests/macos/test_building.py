@@ -33,6 +33,7 @@ CONFIG_SITE = """
 #define _LIBCPP_HAS_FILESYSTEM 1
 #define _LIBCPP_HAS_LOCALIZATION 1
 #define _LIBCPP_HAS_MONOTONIC_CLOCK 1
+#define _LIBCPP_HAS_RANDOM_DEVICE 1
 #define _LIBCPP_HAS_THREADS 1
 #define _LIBCPP_HAS_UNICODE 1
 #define _LIBCPP_HAS_VENDOR_AVAILABILITY_ANNOTATIONS 1
@@ -69,6 +70,8 @@ def complaints(tmp_path_factory):
         *(ZIG / "zig", "clang", "-mcpu=apple-m1", "-std=c++20", "-fsyntax-only", "-nostdinc"),
         *("-Wall", "-Wextra", "-Wshadow", "-Werror", "-Iinclude", "-Isrc"),
         *("-include", "config_site.h", *(f"-isystem{folder}" for folder in system)),
+        # Darwin's <math.h> asks for a part of this, after which libc++ would never give the rest.
+        *("-include", "float.h"),
     ]
 
     def of(source):
