@@ -38,7 +38,7 @@ test-cuda-source test-metal-source: test-%-source: $(BUILD)/packmul-tests $(VENV
 # Every C++ source, against Darwin's headers.
 test-macos-source: $(VENV)/has-macos
 	tests/cpp/install-googletest
-	pytest -q --numprocesses 2 tests/macos
+	pytest -q --numprocesses 2 tests/macos $(MACOS_TESTS)
 
 # The instruction sets that this machine lacks, under emulation. This needs x86 Debian or Ubuntu.
 test-isas: $(BUILD)/packmul-tests

@@ -71,7 +71,7 @@ def complaints(tmp_path_factory):
         *("-Wall", "-Wextra", "-Wshadow", "-Werror", "-Iinclude", "-Isrc"),
         *("-include", "config_site.h", *(f"-isystem{folder}" for folder in system)),
         # Darwin's <math.h> asks for a part of this, after which libc++ would never give the rest.
-        *("-include", ZIG / "lib/include/float.h"),
+        *("-include", "__float_float.h"),
     ]
 
     def of(source):

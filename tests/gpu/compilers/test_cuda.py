@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,7 +34,10 @@ def nvrtc(tmp_path, monkeypatch):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_that_was_emulated_compiles(nvrtc, capability):
     files = sorted(Path(os.environ["EMULATOR_SOURCES"]).glob("*.cu"))
-    files = [file for file in files if capability == 90 or "wgmma.mma" not in file.read_text()]
+    if capability == 80:  # formats need no instruction that it lacks, so one of each kind will do
+        older = (file for file in files if "wgmma.mma" not in file.read_text())
+        kinds = {re.sub(r"(_\w+?)_\w+_(b?float\d+)", r"\1\2", file.stem): file for file in older}
+        files = list(kinds.values())
     assert files
 
     def build(file):
