@@ -85,7 +85,7 @@ def test_an_order_of_columns(device):
     assert check(device, q, 3, F16) in ("fragments", "stages")
     assert check(device, q, 20, F16) == "stages"
     check(device, q, 20, F16, "matmul")
-    fused = _rows.concatenate([q, q], 128).to("cpu")
+    fused = _rows.concatenate([q, q], 128).to(device).to("cpu")
     assert "multiple of 256 rows" in packmul.plan(fused.to(device), 20, dtype=F16).note
     check(device, fused, 20, F16)
 
