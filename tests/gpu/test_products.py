@@ -117,16 +117,19 @@ def test_activations_in_any_arrangement(device):
     assert_same(packmul.linear(x, q.to(device)), whole.view(2, 3, 40))
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_nan_and_inf_reach_their_own_row_only(device, route):
-    force_kernel(route)
-    q = packmul.quantize(uneven(40, 104, dtype=F16), "affine4").to(device)
+def check_nan_and_inf(device, q):
     x = torch.randn(4, 104).to(BF16)
     clean = packmul.linear(x.to(device), q).cpu()
     x[1, 0], x[2, 103] = torch.nan, torch.inf
     actual = packmul.linear(x.to(device), q).cpu()
     assert not actual[1:3].isfinite().any()
     assert_same(actual[::3], clean[::3])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_nan_and_inf_reach_their_own_row_only(device, route):
+    force_kernel(route)
+    check_nan_and_inf(device, packmul.quantize(uneven(40, 104, dtype=F16), "affine4").to(device))
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -10,7 +10,7 @@ from comparing import BF16, F16, F32, assert_product, assert_same, uneven
 from packmul import _rows
 from packmul._fronts.torch.recordings import force_kernel
 from test_grouped import check_gmm, check_packed, rows_of
-from test_products import check
+from test_products import check, check_nan_and_inf
 
 pytestmark = pytest.mark.cuda
 
@@ -103,12 +103,7 @@ def test_the_plan_says_why_another_kernel_runs(device, shape, group, reason):
 def test_nan_and_inf_reach_their_own_row_only(device, force):
     force()
     q = packmul.quantize(uneven(48, 104, dtype=BF16), "affine4").to(device)
-    x = torch.randn(4, 104).to(BF16)
-    clean = packmul.linear(x.to(device), q).cpu()
-    x[1, 0], x[2, 103] = torch.nan, torch.inf
-    actual = packmul.linear(x.to(device), q).cpu()
-    assert not actual[1:3].isfinite().any()
-    assert_same(actual[::3], clean[::3])
+    check_nan_and_inf(device, q)
 
 
 SIZES = [1, 70, 0, 33]
