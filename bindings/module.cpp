@@ -7,6 +7,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+
 #include "arrays.h"
 #include "base/check.h"
 #include "calibration.h"
@@ -219,6 +221,22 @@ void bind_operations(nb::module_& m) {
                precision_named("linear", precision));
       },
       "x"_a, "spec"_a, "storage"_a, "bias"_a.none(), "precision"_a, "out"_a.noconvert(),
+      Unlocked());
+  // For contiguous arrays whose shapes the caller has checked. Naming arguments would slow it.
+  m.def(
+      "linear_at",
+      [](uintptr_t x, std::string_view type, int64_t rows, const TensorSpec& spec,
+         uintptr_t storage, size_t bytes,
+         std::optional<std::pair<uintptr_t, std::string_view>> bias, std::string_view precision,
+         uintptr_t out) {
+        const auto at = [](uintptr_t address) { return std::bit_cast<std::byte*>(address); };
+        const DType dtype = dtype_named(type);
+        const int64_t outputs = spec.shape().at(0);
+        std::optional<ArrayView> added;
+        if (bias) added = ArrayView{at(bias->first), dtype_named(bias->second), {outputs}};
+        linear({at(x), dtype, {rows, spec.shape().at(1)}}, borrow(spec, {at(storage), bytes}),
+               {at(out), dtype, {rows, outputs}}, added, precision_named("linear", precision));
+      },
       Unlocked());
   m.def(
       "matmul",

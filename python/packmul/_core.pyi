@@ -216,6 +216,18 @@ def dequantize(spec: Spec, storage: _Array, out: _Array) -> None: ...
 def linear(
     x: _Array, spec: Spec, storage: _Array, bias: _Array | None, precision: str, out: _Array
 ) -> None: ...
+def linear_at(
+    x: int,
+    dtype: str,
+    rows: int,
+    spec: Spec,
+    storage: int,
+    nbytes: int,
+    bias: tuple[int, str] | None,
+    precision: str,
+    out: int,
+    /,
+) -> None: ...
 def matmul(x: _Array, spec: Spec, storage: _Array, precision: str, out: _Array) -> None: ...
 def embedding(ids: _Array, spec: Spec, storage: _Array, out: _Array) -> None: ...
 def gmm(

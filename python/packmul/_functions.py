@@ -3,7 +3,7 @@
 from packmul._arrays import Array, as_integers, as_own
 from packmul._dtypes import float_name
 from packmul._fronts import front_of
-from packmul._options import FakeOptions, make_options, text
+from packmul._options import FakeOptions, make_options, precision_named, text
 from packmul._tensor import QuantizedTensor, check_quantized
 
 
@@ -59,18 +59,25 @@ def dequantize(q: QuantizedTensor, dtype: object = None) -> Array:
 
 
 def linear(
-    x: Array, q: QuantizedTensor, bias: Array | None = None, precision: str = "exact"
+    x: Array,
+    q: QuantizedTensor,
+    bias: Array | None = None,
+    precision: str = "exact",
+    *,
+    grad_precision: str = "exact",
 ) -> Array:
     """`x @ W.T + bias`, in the type of `x`.
 
     `precision="fast"` may round the activations to 8 bits; "exact" keeps them in float.
+    `grad_precision` is the same choice for the product that gives the gradient of `x`.
     """
     check_quantized(q, "linear")
     text(precision, "linear: precision")
+    precision_named(grad_precision, "linear: grad_precision")
     front = front_of(x)
     x, storage = as_own(front, x, "linear: x"), as_own(front, q._storage, "linear: the weight")
     bias = None if bias is None else as_own(front, bias, "linear: bias")
-    return front.linear(x, storage, q._spec, bias, precision)
+    return front.linear(x, storage, q._spec, bias, precision, grad_precision)
 
 
 def matmul(x: Array, q: QuantizedTensor, precision: str = "exact") -> Array:

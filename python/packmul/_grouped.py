@@ -5,7 +5,7 @@ import operator
 from packmul._arrays import Array, as_own, as_own_indices
 from packmul._dtypes import float_name
 from packmul._fronts import front_of
-from packmul._options import GmmOptions, TgmmOptions, text
+from packmul._options import GmmOptions, TgmmOptions, precision_named, text
 from packmul._tensor import QuantizedTensor
 
 _GRADIENT_FORMATS = ("float", "fp8_e4m3", "fp8_e5m2", *(f"int{bits}" for bits in range(2, 9)))
@@ -24,6 +24,7 @@ def gmm(
     precision: str = "exact",
     *,
     out_dtype: object = None,
+    grad_precision: str = "exact",
 ) -> Array:
     """Multiply each group of consecutive rows of `lhs` `[m, k]` by its own matrix of `rhs`.
 
@@ -39,8 +40,10 @@ def gmm(
             `lhs_format`; "float" leaves it unrounded.
         precision: For a quantized `rhs`, as in `linear`.
         out_dtype: By default that of `lhs`.
+        grad_precision: As `precision`, for the product that gives the gradient of `lhs`.
     """
     text(precision, "gmm: precision")
+    precision_named(grad_precision, "gmm: grad_precision")
     for option, given in (("lhs", lhs_format), ("rhs", rhs_format), ("grad", grad_format)):
         text(given or "", f"gmm: {option}_format")
     if grad_format is not None and grad_format.lower() not in _GRADIENT_FORMATS:
@@ -52,7 +55,9 @@ def gmm(
     gradient = (grad_format or lhs_format or "float").lower()
     formats = (lhs_format, rhs_format, None if gradient == "float" else gradient)
     offset = operator.index(group_offset)
-    options = GmmOptions(spec, bool(transpose_rhs), offset, *formats, precision, dtype)
+    options = GmmOptions(
+        spec, bool(transpose_rhs), offset, *formats, precision, dtype, grad_precision=grad_precision
+    )
     return front_of(lhs).gmm(*_operands("gmm", lhs, values, group_sizes, existing_out), options)
 
 
@@ -63,6 +68,7 @@ def counted_gmm(
     transpose_rhs: bool = False,
     precision: str = "exact",
     out_dtype: object = None,
+    grad_precision: str = "exact",
 ) -> Array:
     """`gmm` for sizes that packmul has counted from the rows, and that no GPU need stop to check.
 
@@ -70,7 +76,15 @@ def counted_gmm(
     """
     spec, values = _stored(rhs)
     dtype = None if out_dtype is None else float_name(out_dtype, "gmm: out_dtype")
-    options = GmmOptions(spec, transpose_rhs, 0, precision=precision, out_dtype=dtype, counted=True)
+    options = GmmOptions(
+        spec,
+        transpose_rhs,
+        0,
+        precision=precision,
+        out_dtype=dtype,
+        counted=True,
+        grad_precision=grad_precision,
+    )
     return front_of(lhs).gmm(*_operands("gmm", lhs, values, group_sizes, None), options)
 
 

@@ -18,6 +18,7 @@ from packmul._hf.slots import (
     owner_of,
     reorient_adapters,
 )
+from packmul._options import precision_named
 from packmul._recipe import (
     DEFAULT_EMBEDDING_FORMAT,
     DEFAULT_FORMAT,
@@ -44,6 +45,7 @@ def quantize_model(
     skip: Iterable[str] | None = None,
     overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
     precision: str | None = None,
+    grad_precision: str = "exact",
     dequantize: bool = False,
 ) -> Model:
     """Pack the linear layers, embeddings and experts of any torch module, in place.
@@ -55,6 +57,7 @@ def quantize_model(
     if not isinstance(module, nn.Module):
         raise TypeError(f"quantize_model takes a torch.nn.Module, not {type(module).__name__}")
     check_precision(precision)
+    precision_named(grad_precision, "grad_precision")
     linear = Choice(format, group_size, method, double_quant)
     embedding = Choice(embedding_format) if embedding_format else None
     recipe = Recipe(linear, embedding, as_patterns(skip), dict(overrides or {}))
@@ -76,7 +79,8 @@ def quantize_model(
             module.get_parameter(slot.names[0]).data = values.contiguous()
         else:
             own = getattr(owner_of(module, slot.names[0])[0], "precision", None)
-            install(module, slot, q, precision or (own if own in ("exact", "fast") else None))
+            forward = precision or (own if own in ("exact", "fast") else None)
+            install(module, slot, q, forward, grad_precision)
     if not dequantize:
         reorient_adapters(module)
         for model in _transformers_models(module):

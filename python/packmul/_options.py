@@ -37,6 +37,7 @@ class GmmOptions(NamedTuple):
     precision: str = "exact"
     out_dtype: str | None = None
     counted: bool = False  # packmul counted the group sizes itself, so they need no check
+    grad_precision: str = "exact"
 
     def rhs_shape(self, stored: Any) -> Any:
         return parse_spec(self.spec).shape if self.spec else stored
@@ -83,6 +84,13 @@ def text(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{what} must be a string, not {value!r}")
     return value
+
+
+def precision_named(value: object, what: str) -> str:
+    """For one that C++ would not see until the backward pass."""
+    if value not in ("exact", "fast"):
+        raise ValueError(f"{what} must be 'exact' or 'fast', not {text(value, what)!r}")
+    return str(value)
 
 
 def whole_number(value: Any, what: str, bits: int = 63) -> int:

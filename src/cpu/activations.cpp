@@ -21,21 +21,21 @@ void widen_padded(const Kernels& kernels, const Matrix& x, int64_t row, int64_t 
 
 }  // namespace
 
-void Activations::reshape(int64_t rows, int64_t columns, int span) {
+void Activations::reshape(int64_t rows, int64_t columns, Form form) {
   static_assert(kFastChunk / kPatch <= 16);
-  span_ = span;
+  form_ = form;
   padded_ = round_up(columns, kBlock);
   // Rows are an odd number of cache lines apart, so that those of a tile fall in different sets.
   stride_ = (ceil_div(bytes_before(padded_), kCacheLine) | 1) * kCacheLine;
-  chunks_ = span > 0 ? ceil_div(padded_, kFastChunk) : 0;
+  chunks_ = form.span > 0 ? ceil_div(padded_, kFastChunk) : 0;
   data_.reserve(rows * stride_);
-  if (span > 0) leftovers_.reserve(rows * stride_);
+  if (form.span > 0) leftovers_.reserve(rows * stride_);
   patched_.assign(rows * chunks_, 0);
 }
 
 void Activations::set_row(const Kernels& kernels, int64_t row, const Matrix& x) {
   std::byte* to = data_.data() + row * stride_;
-  if (span_ == 0) {
+  if (form_.span == 0) {
     widen_padded(kernels, x, 0, 0, padded_, reinterpret_cast<float*>(to));
     return;
   }
@@ -43,8 +43,8 @@ void Activations::set_row(const Kernels& kernels, int64_t row, const Matrix& x) 
   for (int64_t first = 0; first < padded_; first += kFastChunk) {
     const int64_t count = std::min<int64_t>(kFastChunk, padded_ - first);
     widen_padded(kernels, x, 0, first, count, values.data());
-    kernels.round[span_index(span_)](values.data(), whole_spans(count, span_),
-                                     to + bytes_before(first));
+    kernels.round[form_.index()](values.data(), whole_spans(count, form_.span),
+                                 to + bytes_before(first));
   }
   round_leftovers(kernels, x, row);
 }
@@ -58,9 +58,9 @@ void Activations::copy_row(int64_t from, int64_t to) {
   }
 }
 
-Activations Activations::of(const Kernels& kernels, const Matrix& x, int span) {
+Activations Activations::of(const Kernels& kernels, const Matrix& x, Form form) {
   Activations result;
-  result.reshape(x.rows, x.columns, span);
+  result.reshape(x.rows, x.columns, form);
   const int64_t row_bytes = x.columns * size_of(x.dtype);
   parallel_ranges(x.rows, x.columns, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
@@ -75,8 +75,9 @@ void Activations::round_leftovers(const Kernels& kernels, const Matrix& x, int64
   // Against the geometric mean of the row's scales. On SmolLM2-135M and GPT-2, this patches about a
   // tenth of the spans. Gaussian rows have none.
   constexpr float kStandsOut = 2.5F;
-  const int64_t span_bytes = rounded_bytes(span_, span_);
-  const int64_t spans = padded_ / span_;
+  const int length = form_.span;
+  const int64_t span_bytes = rounded_bytes(length, length);
+  const int64_t spans = padded_ / length;
   const std::byte* rounded = data_.data() + row * stride_;
   const auto scale_of = [&](int64_t span) {
     return load<SpanHeader>(rounded + span * span_bytes).scale;
@@ -92,19 +93,19 @@ void Activations::round_leftovers(const Kernels& kernels, const Matrix& x, int64
 
   for (int64_t span = 0; span < spans; ++span) {
     if (!(scale_of(span) > threshold)) continue;
-    const int64_t first = span * span_ / kPatch * kPatch;
+    const int64_t first = span * length / kPatch * kPatch;
     const int64_t count = std::min<int64_t>(kPatch, padded_ - first);
     alignas(kCacheLine) std::array<float, kPatch> left;
     widen_padded(kernels, x, 0, first, count, left.data());
-    for (int64_t done = 0; done < count; done += span_) {
-      span = (first + done) / span_;
+    for (int64_t done = 0; done < count; done += length) {
+      span = (first + done) / length;
       const float scale = scale_of(span);
       const auto* values =
           reinterpret_cast<const int8_t*>(rounded + span * span_bytes + sizeof(SpanHeader));
-      for (int i = 0; i < span_; ++i) left[done + i] -= scale * static_cast<float>(values[i]);
+      for (int i = 0; i < length; ++i) left[done + i] -= scale * static_cast<float>(values[i]);
     }
-    kernels.round[span_index(span_)](left.data(), count / span_,
-                                     leftovers_.data() + row * stride_ + bytes_before(first));
+    kernels.round[form_.index()](left.data(), count / length,
+                                 leftovers_.data() + row * stride_ + bytes_before(first));
     patched_[row * chunks_ + first / kFastChunk] |= 1 << first % kFastChunk / kPatch;
   }
 }
@@ -164,7 +165,7 @@ void transpose(const Kernels& kernels, const Matrix& x, float* to, int64_t strid
 // Only dense products take these, and they read no padding.
 Activations Activations::transposed(const Kernels& kernels, const Matrix& x) {
   Activations result;
-  result.reshape(x.columns, x.rows, 0);
+  result.reshape(x.columns, x.rows, {});
   transpose(kernels, x, reinterpret_cast<float*>(result.data_.data()),
             result.stride_ / sizeof(float));
   return result;
@@ -173,7 +174,7 @@ Activations Activations::transposed(const Kernels& kernels, const Matrix& x) {
 Activations Activations::from_codes(const Parts& x, int span, bool scaled) {
   const int64_t columns = x.spec.shape[1];
   Activations result;
-  result.reshape(x.spec.shape[0], columns, span);
+  result.reshape(x.spec.shape[0], columns, {span});
   const int sign = 1 << (x.spec.format->bits - 1);
   parallel_ranges(x.spec.shape[0], columns, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {

@@ -39,16 +39,15 @@ class Activations {
  public:
   Activations() = default;
 
-  /// `x` rounded in spans of `span`, or if that is 0, as floats.
-  static Activations of(const Kernels& kernels, const Matrix& x, int span);
-  static Activations floats(const Kernels& kernels, const Matrix& x) { return of(kernels, x, 0); }
+  static Activations of(const Kernels& kernels, const Matrix& x, Form form);
+  static Activations floats(const Kernels& kernels, const Matrix& x) { return of(kernels, x, {}); }
   /// The columns of `x` as rows of floats.
   static Activations transposed(const Kernels& kernels, const Matrix& x);
   /// Rows that are already signed integers, with one scale each, or else with a scale of 1.
   static Activations from_codes(const Parts& x, int span, bool scaled);
 
   /// Makes room for rows that are then set one by one. It allocates only to grow.
-  void reshape(int64_t rows, int64_t columns, int span);
+  void reshape(int64_t rows, int64_t columns, Form form);
   /// Sets a row from a matrix of one row. Threads may set different rows at once.
   void set_row(const Kernels& kernels, int64_t row, const Matrix& x);
   void copy_row(int64_t from, int64_t to);
@@ -70,10 +69,10 @@ class Activations {
   void round_leftovers(const Kernels& kernels, const Matrix& x, int64_t row);
 
   int64_t bytes_before(int64_t input) const {
-    return span_ > 0 ? rounded_bytes(input, span_) : input * int64_t{sizeof(float)};
+    return form_.span > 0 ? rounded_bytes(input, form_.span) : input * int64_t{sizeof(float)};
   }
 
-  int span_ = 0;  // 0 for floats
+  Form form_;
   int64_t padded_ = 0;
   int64_t stride_ = 0;
   Buffer<std::byte> data_;

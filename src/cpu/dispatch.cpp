@@ -11,6 +11,8 @@
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace packmul {
@@ -23,6 +25,17 @@ namespace {
   unsigned eax = 0;
   unsigned unused = 0;
   return __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) != 0 && (eax & 1U << 4) != 0;
+}
+#elif defined(__aarch64__) && defined(__linux__)
+bool has_dot_product() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+bool has_i8mm() { return (getauxval(AT_HWCAP2) & 1U << 13) != 0; }  // older headers lack its name
+#elif defined(__APPLE__)
+bool has_dot_product() { return true; }
+
+bool has_i8mm() {
+  int has = 0;
+  size_t size = sizeof has;
+  return sysctlbyname("hw.optional.arm.FEAT_I8MM", &has, &size, nullptr, 0) == 0 && has != 0;
 }
 #endif
 
@@ -49,10 +62,13 @@ const std::vector<const Kernels*>& runnable() {
       if (has_avx_vnni()) found.push_back(&avx_vnni_kernels());
       found.push_back(&avx2_kernels());
     }
-#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+#elif defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
+    if (has_dot_product()) {
+      if (has_i8mm()) found.push_back(&neon_i8mm_kernels());
+      found.push_back(&neon_kernels());
+    }
+#elif defined(__ARM_FEATURE_DOTPROD)
     found.push_back(&neon_kernels());
-#elif defined(__aarch64__) && defined(__linux__)
-    if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) found.push_back(&neon_kernels());
 #endif
     found.push_back(&portable_kernels());
     return found;

@@ -46,6 +46,25 @@ constexpr int64_t rounded_bytes(int64_t inputs, int span) {
   return whole_spans(inputs, span) * (span + int64_t{sizeof(SpanHeader)});
 }
 
+/// Levels that go no higher than this can meet *paired* activations, which are rounded so that no
+/// two neighbours sum past 129. Their two products then fit 16 bits, which on x86 without VNNI
+/// saves one instruction in four. Every instruction set rounds alike, so that results agree.
+inline constexpr int kPairedTop = 252;
+inline constexpr int kPairedZero = 128;
+
+/// The form that a kernel takes its activations in.
+struct Form {
+  int span = 0;  ///< That they are rounded in, or 0 if they stay floats.
+  bool paired = false;
+
+  bool operator==(const Form&) const = default;
+  int index() const {
+    return span == 0 ? 2 * kSpanChoices : 2 * span_index(span) + (paired ? 1 : 0);
+  }
+};
+
+inline constexpr int kForms = 2 * kSpanChoices + 1;
+
 /// A format's table, in the forms that decoders look it up in.
 struct Tables {
   const float* entries = nullptr;
@@ -53,8 +72,11 @@ struct Tables {
   int zero = 0;
   /// For 16 entries: byte b of entry i is `entry_bytes[b][i]`.
   std::array<std::array<uint8_t, 16>, 4> entry_bytes{};
-  /// For 16 entries: the table as small unsigned integers, which `fast` multiplies by.
-  std::array<uint8_t, 16> levels{};
+  /// The small unsigned integers that `fast` multiplies by: for each of 16 entries, or for each of
+  /// a minifloat's magnitudes.
+  std::array<uint8_t, 64> levels{};
+  /// For 256 entries: whether entry `254 - i` is the negative of entry i.
+  bool mirrored = false;
 };
 
 // Inputs taken at a time, so that a tile of either kind is 16 KiB, half of a first-level cache.
@@ -83,6 +105,10 @@ struct Rows {
 using Multiply = void(const Weights& weights, const Rows& x, FloatLine* sums);
 using Expand = void(const Weights& weights, std::byte* tile);
 
+/// Rounds weights to a tile of paired levels, under new scales. Bit i of the result is set if row i
+/// lost too much for `fast`'s bound, so that what is left of it needs a second pass.
+using RoundWeights = unsigned(const Weights& weights, std::byte* tile, SpanScales* scales);
+
 // Each decoder has kernels that multiply packed codes directly, for a few rows. For more, its codes
 // are expanded once into a tile that stays in the first-level cache.
 
@@ -94,11 +120,16 @@ struct ExactKernels {
 struct FastKernels {
   std::array<Multiply*, kSpanChoices> packed{};
   std::array<Multiply*, kSpanChoices> tile{};
-  Expand* expand = nullptr;  ///< To a line of levels for each quad. Null if there are no levels.
+  /// To a line of levels for each quad. A decoder with no fixed levels may have `round` instead.
+  Expand* expand = nullptr;
+  std::array<RoundWeights*, kSpanChoices> round{};
+  bool paired = false;
   /// Up to this many rows, multiplying packed codes beats expanding them.
   int most_packed_rows = 0;
   /// What the dot product subtracts from every level, to make it a signed byte.
   int level_bias = 0;
+
+  bool exists() const { return tile.front() != nullptr; }
 };
 
 enum class Decoder : uint8_t {
@@ -125,6 +156,8 @@ using ByDecoder = std::array<T, static_cast<size_t>(Decoder::kCount)>;
 
 /// The greatest level of `Decoder::kSmallTable`: enough for E2M1, doubled and made unsigned.
 inline constexpr int kSmallTableTop = 24;
+/// The level of zero in `Decoder::kE2M3`, whose magnitudes are eighths up to 60.
+inline constexpr int kE2M3Zero = 64;
 
 /// For the types that take whole bytes.
 constexpr int scale_bytes(ScaleType type) {
@@ -189,11 +222,16 @@ struct Kernels {
   void (*split_levels)(int64_t blocks, const Boundary* boundaries, uint8_t zero, std::byte* tile,
                        std::byte* after);
 
+  /// For a `FloatLine` for each input.
+  std::array<RoundWeights*, kSpanChoices> round_floats;
+  /// Takes what was `rounded` off the floats that it came from, and zeroes all but some `rows`.
+  void (*keep_leftovers)(const Weights& rounded, unsigned rows, FloatLine* floats);
+
   /// `to[j].lanes[i] = from[i * stride + j]`, for i and j below 16.
   void (*transpose)(const float* from, int64_t stride, FloatLine* to);
   void (*widen)(const void* from, DType dtype, int64_t count, float* to);
   void (*narrow)(const float* from, int64_t count, DType dtype, void* to);
-  std::array<void (*)(const float* x, int64_t spans, std::byte* rounded), kSpanChoices> round;
+  std::array<void (*)(const float* x, int64_t spans, std::byte* rounded), kForms - 1> round;
 
   /// Like a `Multiply`, for up to 16 rows of `depth` floats as a linear layer holds them.
   void (*multiply_plain)(const void* weights, DType dtype, int64_t outputs, int64_t depth, Rows x,
@@ -213,5 +251,6 @@ const Kernels& avx512_kernels();
 const Kernels& avx512_vnni_kernels();
 const Kernels& amx_kernels();
 const Kernels& neon_kernels();
+const Kernels& neon_i8mm_kernels();
 
 }  // namespace packmul::detail::cpu

@@ -41,6 +41,19 @@ class Pass {
     });
   }
 
+  void rounded_tiles(const Task& task, Scratch& scratch) const {
+    RoundWeights* round = plan_.fast->round[span_index(plan_.span)];
+    for_each_chunk(task, kFastChunk, 1, scratch, [&](const Chunk& at) {
+      const Weights codes = reader_.read(panel(task, at.tile), at.input, kFastChunk, scratch);
+      round_and_apply(round, codes, at, scratch, [&] {
+        static_assert(sizeof scratch.float_tiles >= kFastChunk * sizeof(FloatLine));
+        auto* floats = reinterpret_cast<std::byte*>(scratch.float_tiles.data());
+        plan_.exact->expand(codes, floats);
+        return reinterpret_cast<FloatLine*>(floats);
+      });
+    });
+  }
+
   void float_tiles(const Task& task, Scratch& scratch) const {
     const int width = plan_.kernels->float_tiles;
     for_each_chunk(task, kFloatChunk, width, scratch, [&](const Chunk& at) {
@@ -59,23 +72,24 @@ class Pass {
 
   // Here the matrix's rows are the inputs, so each decoded panel is turned on its side.
   void transposed_tiles(const Task& task, Scratch& scratch) const {
-    static_assert(kTaskTiles * kLanes <= kFloatChunk);
-    const int64_t column = task.first_tile * kLanes;
-    const int64_t columns = round_up(task.tiles * kLanes, 64);
-    for (int64_t input = 0; input < geometry_.rows; input += kFloatChunk) {
-      const int64_t depth = std::min<int64_t>(kFloatChunk, geometry_.rows - input);
-      for (int64_t row = 0; row < depth; row += kLanes) {
-        const int64_t index = (input + row) / kLanes;
-        reader_.decode(geometry_.panel(task.segment.matrix, index), column, columns, scratch,
-                       scratch.tile);
-        for (int64_t tile = 0; tile < task.tiles; ++tile) {
-          plan_.kernels->transpose(scratch.tile[tile * kLanes].lanes.data(), kLanes,
-                                   &scratch.float_tiles[tile][row]);
-        }
+    for_each_chunk(task, kFloatChunk, task.tiles, scratch, [&](const Chunk& at) {
+      const int64_t depth = decode_turned(task, at.input, scratch);
+      if (plan_.precision == Precision::kExact) {
+        multiply_tiles(*plan_.kernels, scratch.float_tiles.data(), task.tiles, depth,
+                       rows(task, at.input), task.sums(scratch, 0));
+        return;
       }
-      multiply_tiles(*plan_.kernels, scratch.float_tiles.data(), task.tiles, depth,
-                     rows(task, input), task.sums(scratch, 0));
-    }
+      const int span = plan_.form.span;
+      const int64_t padded = round_up(depth, span);
+      for (int64_t tile = 0; tile < task.tiles; ++tile) {
+        FloatLine* floats = scratch.float_tiles[tile].data();
+        std::fill(floats + depth, floats + padded, FloatLine{});
+        round_and_apply(
+            plan_.kernels->round_floats[span_index(span)],
+            {reinterpret_cast<const std::byte*>(floats), nullptr, nullptr, span, padded},
+            {task, tile, at.input, at.patches}, scratch, [&] { return floats; });
+      }
+    });
   }
 
  private:
@@ -90,16 +104,18 @@ class Pass {
   // cache for that, so all the task's panels pass over one chunk of them before the next. A visit
   // takes up to `width` panels.
   template <class Visit>
-  void for_each_chunk(const Task& task, int64_t chunk, int width, Scratch& scratch,
+  void for_each_chunk(const Task& task, int64_t chunk, int64_t width, Scratch& scratch,
                       const Visit& visit) const {
     constexpr int64_t kCachedBytes = 256 << 10;  // half of Zen 3's second level
     const bool few = task.segment.rows * rows(task, 0).stride <= kCachedBytes;
     const int64_t together = few ? width : task.tiles;
+    const int64_t depth =
+        plan_.direction == Direction::kAlongGroups ? geometry_.columns : geometry_.rows;
     std::vector<Patch>& patches = scratch.patches;
     x_.find_patches(task.segment.first_row, task.segment.rows, patches);
     for (int64_t first = 0; first < task.tiles; first += together) {
       auto end = patches.begin();
-      for (int64_t input = 0; input < geometry_.columns; input += chunk) {
+      for (int64_t input = 0; input < depth; input += chunk) {
         const auto begin = end;
         while (end != patches.end() && end->input < input + chunk) ++end;
         for (int64_t tile = first; tile < std::min(first + together, task.tiles); tile += width) {
@@ -121,6 +137,41 @@ class Pass {
                          weights.span, std::min<int64_t>(kPatch, weights.depth - skipped)};
       kernel(part, x_.leftovers(patch), sums + (patch.first_row - at.task.segment.first_row));
     }
+  }
+
+  // `floats()` gives the weights' values, which are needed only for a second pass.
+  template <class Floats>
+  void round_and_apply(RoundWeights* round, const Weights& weights, const Chunk& at,
+                       Scratch& scratch, const Floats& floats) const {
+    const int span = span_index(weights.span);
+    auto* levels = reinterpret_cast<std::byte*>(scratch.tile.data());
+    SpanScales* scales = scratch.rounded_scales.data();
+    const Weights rounded{levels, scales, &plan_.decoding->tables, weights.span, weights.depth};
+    const unsigned coarse = round(weights, levels, scales);
+    apply(plan_.fast->tile[span], rounded, 8, at, scratch);
+    if (coarse == 0) return;
+    FloatLine* left = floats();
+    plan_.kernels->keep_leftovers(rounded, coarse, left);
+    plan_.kernels->round_floats[span](
+        {reinterpret_cast<const std::byte*>(left), nullptr, nullptr, weights.span, weights.depth},
+        levels, scales);
+    apply(plan_.fast->tile[span], rounded, 8, at, scratch);
+  }
+
+  // Fills a float tile for each of the task's, from row `input` of the matrix. Returns their depth.
+  int64_t decode_turned(const Task& task, int64_t input, Scratch& scratch) const {
+    static_assert(kTaskTiles * kLanes <= kFloatChunk);
+    const int64_t columns = round_up(task.tiles * kLanes, 64);
+    const int64_t depth = std::min<int64_t>(kFloatChunk, geometry_.rows - input);
+    for (int64_t row = 0; row < depth; row += kLanes) {
+      reader_.decode(geometry_.panel(task.segment.matrix, (input + row) / kLanes),
+                     task.first_tile * kLanes, columns, scratch, scratch.tile);
+      for (int64_t tile = 0; tile < task.tiles; ++tile) {
+        plan_.kernels->transpose(scratch.tile[tile * kLanes].lanes.data(), kLanes,
+                                 &scratch.float_tiles[tile][row]);
+      }
+    }
+    return depth;
   }
 
   Panel panel(const Task& task, int64_t tile) const {
@@ -157,6 +208,8 @@ void PackedProduct::accumulate(const Activations& x, const Task& task, Scratch& 
     pass.transposed_tiles(task, scratch);
   } else if (plan.multiplies_packed(task.segment.rows)) {
     pass.packed(task, scratch);
+  } else if (plan.rounds_weights()) {
+    pass.rounded_tiles(task, scratch);
   } else if (plan.precision == Precision::kFast) {
     pass.fast_tiles(task, scratch);
   } else {
@@ -205,7 +258,7 @@ void multiply_integers(const KernelPlan& plan, const Parts& x, const Packed& wei
 }
 
 Activations prepare(const KernelPlan& plan, const Matrix& x) {
-  return Activations::of(*plan.kernels, x, plan.activation_span());
+  return Activations::of(*plan.kernels, x, plan.form);
 }
 
 }  // namespace packmul::detail::cpu

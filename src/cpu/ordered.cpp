@@ -45,7 +45,7 @@ void multiply_across(const KernelPlan& plan, const Matrix& x, const Packed& weig
   Activations share;
   for (int64_t index = 0; index < count; ++index) {
     name_sections(weight, segments, index, sections);
-    share.reshape(x.rows, depth, 0);
+    share.reshape(x.rows, depth, plan.form);
     for_each_row(sections, depth, [&](int64_t row, int64_t) {
       const int64_t first = (row * x.columns + index * depth) * size_of(x.dtype);
       share.set_row(*plan.kernels, row,
@@ -70,7 +70,7 @@ void multiply_across(const KernelPlan& plan, const Matrix& x, const Packed& weig
 void OrderedProduct::move_rows(const Activations& x, Operands& operands) const {
   const int64_t columns = held_.geometry().columns;
   const auto last = static_cast<uint32_t>(columns - 1);
-  operands.moved.reshape(end_of(operands.segments), columns, plan_.activation_span());
+  operands.moved.reshape(end_of(operands.segments), columns, plan_.form);
   for_each_row(operands.segments, columns, [&](int64_t row, int64_t section) {
     std::vector<float>& values = thread_scratch().moved_row;
     values.resize(std::max<size_t>(values.size(), columns));

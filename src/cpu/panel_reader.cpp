@@ -1,6 +1,7 @@
 #include "cpu/panel_reader.h"
 
 #include <algorithm>
+#include <iterator>
 
 namespace packmul::detail::cpu {
 namespace {
@@ -12,6 +13,11 @@ constexpr auto kUnitScales = [] {
   return scales;
 }();
 
+bool is_mirrored(const float* entries) {
+  return std::equal(entries, entries + 127, std::reverse_iterator(entries + 255),
+                    [](float low, float high) { return bits_of(-low) == bits_of(high); });
+}
+
 }  // namespace
 
 PanelReader::PanelReader(const Packed& packed, const KernelPlan& plan, Reading reading)
@@ -21,9 +27,10 @@ PanelReader::PanelReader(const Packed& packed, const KernelPlan& plan, Reading r
       reading_(reading),
       tables_(plan.decoding->tables),
       scalings_(packed) {
-  const bool fast = plan.precision == Precision::kFast;
+  const bool fast = plan.precision == Precision::kFast && !plan.rounds_weights();
   const Decoding::Line line = fast ? plan.decoding->levels : plan.decoding->elements;
   tables_.entries = packed.table();
+  tables_.mirrored = plan.decoding->decoder == Decoder::kLargeTable && is_mirrored(tables_.entries);
   coding_.unit = line.unit;
   coding_.shift = static_cast<float>((fast ? plan.fast->level_bias : 0) - line.zero);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "base/check.h"
@@ -16,12 +17,10 @@ namespace {
 int best_reach(const Format& format) {
   int best = 0;
   double least = kInfinity;
-  for (int reach = 1; reach <= 127; ++reach) {
+  const float lowest = *std::min_element(format.table.begin(), format.table.end()) / format.largest;
+  for (int reach = 1; reach <= kPairedTop - kPairedZero; ++reach) {
+    if (lowest * static_cast<float>(reach) < -kPairedZero) break;
     double error = 0;
-    if (*std::min_element(format.table.begin(), format.table.end()) / format.largest *
-            static_cast<float>(reach) <
-        -128)
-      break;
     for (int code = 0; code < 16; ++code) {
       const double level = double{format.table[code]} / format.largest * reach;
       error += std::pow((level - std::rint(level)) / reach, 2);
@@ -37,10 +36,11 @@ int best_reach(const Format& format) {
 Decoding table_decoding(const Format& format) {
   const int reach = best_reach(format);
   const bool small = 2 * reach <= kSmallTableTop;
-  Decoding decoding{.decoder = small ? Decoder::kSmallTable : Decoder::kTable,
-                    .tables = {.entries = format.table.data()},
-                    .elements = {},
-                    .levels = {format.largest / static_cast<float>(reach), small ? reach : 128}};
+  Decoding decoding{
+      .decoder = small ? Decoder::kSmallTable : Decoder::kTable,
+      .tables = {.entries = format.table.data()},
+      .elements = {},
+      .levels = {format.largest / static_cast<float>(reach), small ? reach : kPairedZero}};
   for (int code = 0; code < 16; ++code) {
     const float entry = format.table[code];
     for (int byte = 0; byte < 4; ++byte) {
@@ -48,6 +48,23 @@ Decoding table_decoding(const Format& format) {
     }
     decoding.tables.levels[code] =
         static_cast<uint8_t>(std::lrint(entry / decoding.levels.unit) + decoding.levels.zero);
+  }
+  return decoding;
+}
+
+// E2M3's levels are its eighths. The others' are for the eight binades that `round_minifloats`
+// keeps, of which the lowest stands for everything below it too.
+Decoding minifloat_decoding(const Format& format) {
+  constexpr std::array kByExponentBits{Decoder::kE2M3, Decoder::kE3M2, Decoder::kE4M3,
+                                       Decoder::kE5M2};
+  Decoding decoding{kByExponentBits.at(format.exponent_bits - 2), {}, {}, {}};
+  const bool fixed = decoding.decoder == Decoder::kE2M3;
+  if (fixed) decoding.levels = {1.0F / 8, kE2M3Zero};
+  const Minifloat kept{fixed ? 2 : 3, format.bits - 1 - format.exponent_bits};
+  for (uint32_t code = 0; code < kept.sign_bit(); ++code) {
+    const float level = kept.decode(code) * (fixed ? 8.0F : 4.0F);
+    decoding.tables.levels[code] =
+        static_cast<uint8_t>(level < 1 ? std::lround(level) : std::lrint(level));
   }
   return decoding;
 }
@@ -61,21 +78,24 @@ Decoding make_decoding(const Format& format) {
             {format.table[1], zero}};
   }
   if (format.bits == 4) return table_decoding(format);
-  constexpr std::array kByExponentBits{Decoder::kE2M3, Decoder::kE3M2, Decoder::kE4M3,
-                                       Decoder::kE5M2};
-  const bool listed = format.element == Element::kListed;
-  return {listed ? Decoder::kLargeTable : kByExponentBits.at(format.exponent_bits - 2), {}, {}, {}};
+  if (format.element == Element::kListed) return {Decoder::kLargeTable, {}, {}, {}};
+  return minifloat_decoding(format);
 }
 
 std::string_view obstacle_to_fast(const KernelPlan& plan, const Spec& spec) {
-  if (plan.direction == Direction::kAcrossGroups) {
-    return "fast needs groups along the summed axis";
-  }
-  if (plan.fast->expand == nullptr) return "this format's table does not fit 8-bit levels";
-  if (plan.ragged && (plan.span < kBlock || spec.format->has_offset())) {
+  if (plan.direction == Direction::kAcrossGroups) return {};
+  if (!plan.fast->exists()) return "this format's table does not fit 8-bit levels";
+  if (plan.ragged && (plan.span < kBlock || spec.format->has_offset() || plan.rounds_weights())) {
     return "fast needs groups that start on multiples of 16 inputs";
   }
   return {};
+}
+
+Form form_of(const KernelPlan& plan, const Geometry& geometry) {
+  if (plan.precision == Precision::kExact) return {};
+  if (plan.direction == Direction::kAlongGroups) return {plan.span, plan.fast->paired};
+  const int64_t depth = geometry.rows / geometry.sections_per_matrix();
+  return {static_cast<int>(std::gcd(round_up(depth, kBlock), 64)), true};
 }
 
 // Lanes count nested groups in 32 bits, and meet at most one new super-group in a chunk.
@@ -104,15 +124,19 @@ KernelPlan choose_plan(const Kernels& kernels, const Geometry& geometry, Directi
   const int alignment = geometry.group_alignment();
   const bool ragged = alignment < 16;
   const auto within_group = static_cast<unsigned>(std::min<int64_t>(spec.group_size, kBlock));
+  // Weights that are rounded as floats have paired levels, like a table's.
+  const Decoder multiplier =
+      direction == Direction::kAlongGroups ? decoding.decoder : Decoder::kTable;
   KernelPlan plan{.kernels = &kernels,
                   .exact = &kernels.exact[static_cast<size_t>(decoding.decoder)],
-                  .fast = &kernels.fast[static_cast<size_t>(decoding.decoder)],
+                  .fast = &kernels.fast[static_cast<size_t>(multiplier)],
                   .decoding = &decoding,
                   .direction = direction,
                   .precision = precision,
                   .span = ragged ? static_cast<int>(std::bit_floor(within_group)) : alignment,
                   .ragged = ragged,
                   .vector_scales = !ragged && has_vector_scales(geometry),
+                  .form = {},
                   .note = {}};
   if (precision == Precision::kFast) plan.note = obstacle_to_fast(plan, spec);
   if (!plan.note.empty()) {
@@ -124,6 +148,7 @@ KernelPlan choose_plan(const Kernels& kernels, const Geometry& geometry, Directi
                     ? "these nested scales are decoded one at a time"
                     : "groups that straddle rows have their scales decoded one at a time";
   }
+  plan.form = form_of(plan, geometry);
   return plan;
 }
 

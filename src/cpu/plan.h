@@ -43,11 +43,15 @@ struct KernelPlan {
   bool ragged;
   /// A panel's scales can be decoded as vectors. If not, each row's are walked.
   bool vector_scales;
+  Form form;
   /// Why it is slower than asked for, if it is.
   std::string_view note;
 
-  /// The span that activations are rounded in, or 0 if they stay floats.
-  int activation_span() const { return precision == Precision::kFast ? span : 0; }
+  /// Whether it is `fast`, with levels that are made by rounding decoded weights.
+  bool rounds_weights() const {
+    return precision == Precision::kFast &&
+           (direction == Direction::kAcrossGroups || fast->expand == nullptr);
+  }
 
   bool multiplies_packed(int64_t rows) const {
     const int most =

@@ -24,6 +24,7 @@ struct alignas(kCacheLine) Scratch {
   Tile tile;
   Tile second_tile;
   std::array<SpanScales, kMostSpans> scales;
+  std::array<SpanScales, kFastChunk / 16> rounded_scales;
   std::array<FloatLine, kTaskTiles * kTaskRows> sums;
   std::array<Tile, kTaskTiles> float_tiles;
   std::array<std::byte, kFastChunk * kLanes> widened_codes;

@@ -5,11 +5,6 @@
 #include "ops/checks.h"
 
 namespace packmul::detail::lm {
-namespace {
-
-size_t form_of(int span) { return span == 0 ? cpu::kSpanChoices : cpu::span_index(span); }
-
-}  // namespace
 
 Projection::Projection(const cpu::Kernels& kernels, std::span<const Linear> linears,
                        Precision precision)
@@ -26,7 +21,7 @@ Projection::Projection(const cpu::Kernels& kernels, std::span<const Linear> line
           along ? cpu::Direction::kAlongGroups : cpu::Direction::kAcrossGroups, precision);
       if (!weight.spec().is_ordered()) {
         part.packed.emplace(plan, weight);
-        part.span = plan.activation_span();
+        part.form = plan.form;
       } else if (along) {
         part.ordered = std::make_shared<const cpu::OrderedProduct>(plan, weight);
       } else {
@@ -42,32 +37,32 @@ Projection::Projection(const cpu::Kernels& kernels, std::span<const Linear> line
       part.first_lowered = outputs_of(downs);
       downs.push_back({linear.adapter->down});
     }
-    take_span(part.span);
+    take_form(part.form);
     outputs_ += part.outputs;
     parts_.push_back(std::move(part));
   }
   if (!downs.empty()) {
     lowering_ = std::make_shared<const Projection>(kernels, downs, Precision::kExact);
-    take_span(0);
+    take_form({});
   }
 }
 
-void Projection::take_span(int span) {
-  if (std::find(spans_.begin(), spans_.end(), span) == spans_.end()) spans_.push_back(span);
+void Projection::take_form(cpu::Form form) {
+  if (std::find(forms_.begin(), forms_.end(), form) == forms_.end()) forms_.push_back(form);
 }
 
 void Projection::begin(int64_t rows, Operands& operands) const {
-  for (const int span : spans_) operands.forms[form_of(span)].reshape(rows, inputs_, span);
+  for (const cpu::Form form : forms_) operands.forms[form.index()].reshape(rows, inputs_, form);
 }
 
 void Projection::set_row(int64_t row, const float* x, Operands& operands) const {
-  for (const int span : spans_) {
-    operands.forms[form_of(span)].set_row(*kernels_, row, {x, DType::kFloat32, 1, inputs_});
+  for (const cpu::Form form : forms_) {
+    operands.forms[form.index()].set_row(*kernels_, row, {x, DType::kFloat32, 1, inputs_});
   }
 }
 
 void Projection::copy_row(int64_t from, int64_t to, Operands& operands) const {
-  for (const int span : spans_) operands.forms[form_of(span)].copy_row(from, to);
+  for (const cpu::Form form : forms_) operands.forms[form.index()].copy_row(from, to);
 }
 
 void Projection::run(std::span<const cpu::Segment> segments, Operands& operands, float* out) const {
@@ -97,8 +92,8 @@ void Projection::run_parts(std::span<const cpu::Segment> segments, Operands& ope
   for (size_t i = 0; i < parts_.size(); ++i) {
     const Part& part = parts_[i];
     if (part.ordered) {
-      part.ordered->run(operands.forms[form_of(0)], segments, output_of(part, 0, out), part.outputs,
-                        operands.ordered);
+      part.ordered->run(operands.forms[cpu::Form().index()], segments, output_of(part, 0, out),
+                        part.outputs, operands.ordered);
       schedules[i].cut({}, part.outputs, inputs_, 1);
     } else if (part.packed) {
       part.packed->cut(segments, schedules[i]);
@@ -124,7 +119,7 @@ cpu::Output Projection::output_of(const Part& part, int64_t matrix, float* out) 
 
 void Projection::run_task(const Part& part, const cpu::Task& task, const Operands& operands,
                           float* out) const {
-  const cpu::Activations& x = operands.forms[form_of(part.span)];
+  const cpu::Activations& x = operands.forms[part.form.index()];
   const int64_t first_row = task.segment.matrix * part.outputs;
   const cpu::Output output = output_of(part, task.segment.matrix, out);
   cpu::run_task(*kernels_, task, output, [&](const cpu::Task&, cpu::Scratch& scratch) {

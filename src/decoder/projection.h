@@ -21,7 +21,7 @@ class Projection {
  public:
   /// Working memory, which projections that run one after another can share.
   struct Operands {
-    std::array<cpu::Activations, cpu::kSpanChoices + 1> forms;
+    std::array<cpu::Activations, cpu::kForms> forms;
     std::vector<cpu::Schedule> schedules;
     cpu::OrderedProduct::Operands ordered;
     Buffer<float> lowered;
@@ -49,7 +49,7 @@ class Projection {
     std::vector<float> bias;
     int64_t first_output;
     int64_t outputs;
-    int span = 0;  ///< That its rows are rounded in, or 0.
+    cpu::Form form = {};
     // A float weight that has none of these is [outputs, inputs].
     std::shared_ptr<const cpu::OrderedProduct> ordered = nullptr;
     std::optional<cpu::PackedProduct> packed = std::nullopt;
@@ -58,7 +58,7 @@ class Projection {
     int64_t first_lowered = 0;
   };
 
-  void take_span(int span);
+  void take_form(cpu::Form form);
   void run_parts(std::span<const cpu::Segment> segments, Operands& operands, float* out) const;
   void run_adapters(std::span<const cpu::Segment> segments, Operands& operands, float* out) const;
   cpu::Output output_of(const Part& part, int64_t matrix, float* out) const;
@@ -69,7 +69,7 @@ class Projection {
   int64_t inputs_;
   int64_t outputs_ = 0;
   std::vector<Part> parts_;
-  std::vector<int> spans_;                      // without repeats
+  std::vector<cpu::Form> forms_;                // without repeats
   std::shared_ptr<const Projection> lowering_;  // the first halves of the adapters, if any
 };
 

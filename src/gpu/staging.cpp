@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMostRows = 128;
 constexpr int kRowsStep = 32;
-constexpr int kMostSlices = 16;
+constexpr int kMostSlices = 32;
 constexpr int kReservedBytes = 1024;  // the driver's, for each block
 
 // No less than cuda/kernel/stages.h needs for three stages, or for its sums.
@@ -43,13 +43,17 @@ Staging staging_for(const Processor& processor, const Work& work, int rows, cons
 // In an H100's cycles, roughly: a step waits for the tensor cores, or for the instructions that
 // bench/sass.py counts.
 int64_t time_of(const Processor& processor, const Work& work, int rows, int slices) {
-  const int64_t blocks = ceil_div(work.outputs, 128) * ceil_div(work.rows, rows) * slices;
-  const int64_t turns = ceil_div(blocks, processor.multiprocessors);
   const int64_t steps = ceil_div(ceil_div(work.depth, kStep), slices);
+  const int64_t filled =
+      ceil_div(work.depth, std::max<int64_t>(steps, 1) * kStep);  // of the slices
+  const int64_t blocks = ceil_div(work.outputs, 128) * ceil_div(work.rows, rows) * filled;
+  const int64_t turns = ceil_div(blocks, processor.multiprocessors);
   const int64_t step = std::max(4 * rows, 270 + rows / 2) + 80;
   const int64_t finish = slices > 1 ? 3000 + slices * work.rows * work.outputs / 400 : 0;
   // A block that has a multiprocessor to itself has nothing to hide its waits behind.
-  return std::max(turns * 10, int64_t{18}) * (steps + 3) * step / 10 + finish;
+  const int64_t time = std::max(turns * 10, int64_t{18}) * (steps + 3) * step / 10 + finish;
+  // Too rough to decide a near tie, which goes to the route that leaves no multiprocessor idle.
+  return blocks < processor.multiprocessors ? time + time / 16 : time;
 }
 
 }  // namespace

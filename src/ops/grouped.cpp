@@ -109,7 +109,7 @@ class Gmm {
     const cpu::KernelPlan integer = detail::plan_for(rhs, summed, Precision::kFast);
     const bool integers = rounded_lhs_ && is_integer(*rounded_lhs_->spec.format) &&
                           is_integer(rhs.format()) && integer.precision == Precision::kFast &&
-                          !rhs.packed().spec().is_ordered();
+                          !integer.rounds_weights() && !rhs.packed().spec().is_ordered();
     if (integers && has_row_scales(rhs.packed().geometry())) {  // exact, whatever was asked for
       cpu::multiply_integers(integer, *rounded_lhs_, rhs.packed(), segments_, out_);
     } else if (integers && options_.precision == Precision::kFast) {

@@ -30,7 +30,13 @@ class Front(Protocol):
     def embedding(self, ids: Array, storage: Array, spec: str, dtype: str | None) -> Array: ...
     def matmul(self, x: Array, storage: Array, spec: str, precision: str) -> Array: ...
     def linear(
-        self, x: Array, storage: Array, spec: str, bias: Array | None, precision: str
+        self,
+        x: Array,
+        storage: Array,
+        spec: str,
+        bias: Array | None,
+        precision: str,
+        grad_precision: str,
     ) -> Array: ...
     def gmm(
         self, lhs: Array, rhs: Array, sizes: Array, existing: Array | None, options: GmmOptions

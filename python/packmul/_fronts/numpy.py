@@ -79,7 +79,9 @@ def matmul(x: _Array, storage: _Array, spec: str, precision: str) -> _Array:
     return out
 
 
-def linear(x: _Array, storage: _Array, spec: str, bias: _Array | None, precision: str) -> _Array:
+def linear(
+    x: _Array, storage: _Array, spec: str, bias: _Array | None, precision: str, grad_precision: str
+) -> _Array:
     weight, values = parse_spec(spec), to_core(x, "linear: x")
     out = np.empty((*x.shape[:-1], weight.shape[0]), values.dtype)
     bias = None if bias is None else to_core(bias, "linear: bias")

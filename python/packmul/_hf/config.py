@@ -6,6 +6,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from packmul import _core
 from packmul._files.tools.own import FIRST_VERSION, check_version
+from packmul._options import precision_named
 from packmul._recipe import (
     DEFAULT_EMBEDDING_FORMAT,
     DEFAULT_FORMAT,
@@ -14,6 +15,8 @@ from packmul._recipe import (
     as_patterns,
     check_precision,
 )
+
+_UNSAVED = ("grad_precision", "dequantize")
 
 
 class PackmulConfig(QuantizationConfigMixin):
@@ -26,6 +29,7 @@ class PackmulConfig(QuantizationConfigMixin):
         overrides: Globs to a format, or to a dict of `quantize`'s arguments. The first match wins.
             A pattern here or in `skip` that matches nothing is an error.
         precision: "exact" or "fast". By default, exact in training mode and fast in eval mode.
+        grad_precision: The same, for gradients through packed weights. It is not saved.
         dequantize: Give an ordinary float model that holds the quantized values.
     """
 
@@ -40,6 +44,7 @@ class PackmulConfig(QuantizationConfigMixin):
         skip: Iterable[str] | None = None,
         overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
         precision: str | None = None,
+        grad_precision: str = "exact",
         dequantize: bool = False,
     ) -> None:
         self.quant_method = "packmul"
@@ -52,6 +57,7 @@ class PackmulConfig(QuantizationConfigMixin):
         self.skip = as_patterns(skip)
         self.overrides = dict(overrides or {})
         self.precision = check_precision(precision)
+        self.grad_precision = precision_named(grad_precision, "grad_precision")
         self.dequantize = dequantize
         # Another tool's settings, while its checkpoint is being loaded.
         self._foreign: dict[str, Any] | None = None
@@ -69,10 +75,10 @@ class PackmulConfig(QuantizationConfigMixin):
 
     def get_loading_attributes(self) -> dict[str, Any]:
         """What Transformers takes from a given config when the checkpoint has one of its own."""
-        return {key: vars(self)[key] for key in ("precision", "dequantize") if vars(self)[key]}
+        return {key: vars(self)[key] for key in ("precision", *_UNSAVED) if vars(self)[key]}
 
     def to_dict(self) -> dict[str, Any]:
-        saved = {k: v for k, v in vars(self).items() if k != "dequantize" and k[0] != "_"}
+        saved = {k: v for k, v in vars(self).items() if k not in _UNSAVED and k[0] != "_"}
         return copy.deepcopy(saved)
 
     @classmethod

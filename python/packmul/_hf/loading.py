@@ -12,6 +12,7 @@ from packmul._files.tools import quantization_of, reader_class
 from packmul._hf import quantizer as _registered  # noqa: F401
 from packmul._hf.config import PackmulConfig
 from packmul._hf.shares import spread_experts
+from packmul._options import precision_named
 from packmul._recipe import check_precision
 
 __all__ = ["PackmulConfig", "from_pretrained", "saved_class"]
@@ -36,6 +37,7 @@ def from_pretrained(
     format: str | None = None,
     *,
     precision: str | None = None,
+    grad_precision: str | None = None,
     dequantize: bool = False,
     expert_parallel: Any = False,
     model_class: Any = None,
@@ -49,6 +51,7 @@ def from_pretrained(
 
     Args:
         precision: "exact" or "fast". By default, exact in training mode and fast in eval mode.
+        grad_precision: The same, for gradients through packed weights. It is not saved.
         dequantize: Give an ordinary float model that holds the quantized values.
         expert_parallel: True, or a process group, to load only this process's share of each
             layer's experts. All the processes must then run the model together.
@@ -88,6 +91,8 @@ def from_pretrained(
     else:
         settings = {"quant_method": "packmul", "format": None, "_foreign": stored}
     settings["precision"] = precision or settings.get("precision")
+    if grad_precision is not None:
+        settings["grad_precision"] = precision_named(grad_precision, "grad_precision")
     settings["_max_memory"] = kwargs.pop("max_memory", None)
     settings["_checks_sizes"] = not kwargs.get("ignore_mismatched_sizes")
     settings["dequantize"] = dequantize or settings.get("dequantize", False)

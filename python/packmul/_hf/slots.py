@@ -156,6 +156,7 @@ def install(
     slot: Slot,
     weight: QuantizedTensor | torch.Tensor,
     precision: str | None = None,
+    grad_precision: str = "exact",
     share: ExpertShare | None = None,
 ) -> None:
     """Put `weight` in a slot: packed as `[..., out, in]`, or in float as the module has it."""
@@ -173,7 +174,7 @@ def install(
             _adapt(module, slot, share)
         module._parameters[attribute] = parameter
         if isinstance(module, PackedModule):
-            module.precision = precision
+            module.precision, module.grad_precision = precision, grad_precision
 
 
 def reorient_adapters(model: nn.Module) -> None:

@@ -236,7 +236,9 @@ class WeightLoader:
             # A router that another tool has packed runs on the values that tool would see.
             if slot.role is None and not is_router(slot.modules):
                 self._unpackable[slot.names[0]] = slot.obstacle
-        install(self._model, slot, weight, self._config.precision, share)
+        install(
+            self._model, slot, weight, self._config.precision, self._config.grad_precision, share
+        )
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -79,7 +79,14 @@ class Experts(PackedModule):
         out: Any
         if isinstance(weight, PackedParameter):
             packed = QuantizedTensor(weight.spec, weight.packed)  # as torch.compile can follow
-            out = counted_gmm(rows, packed, sizes, transpose_rhs=True, precision=self._precision())
+            out = counted_gmm(
+                rows,
+                packed,
+                sizes,
+                transpose_rhs=True,
+                precision=self._precision(),
+                grad_precision=self.grad_precision,
+            )
         else:
             out = counted_gmm(rows, weight, sizes, transpose_rhs=not self.is_transposed)
         for adapter in self.adapters.get(name, ()):

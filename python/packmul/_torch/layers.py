@@ -49,6 +49,7 @@ class Linear(_PackedLayer, nn.Linear):
     Args:
         weight: A quantized tensor, or another layer's `weight` to tie the two.
         precision: "exact" or "fast". By default, exact in training mode and fast in eval mode.
+        grad_precision: The same, for the gradient of the input.
     """
 
     _float_class: Any = nn.Linear
@@ -58,9 +59,11 @@ class Linear(_PackedLayer, nn.Linear):
         weight: QuantizedTensor | PackedParameter,
         bias: Tensor | None = None,
         precision: str | None = None,
+        *,
+        grad_precision: str = "exact",
     ) -> None:
         self._begin(weight)
-        self.precision = precision
+        self.precision, self.grad_precision = precision, grad_precision
         self.out_features, self.in_features = self.weight.shape
         if bias is not None and not isinstance(bias, nn.Parameter):
             bias = nn.Parameter(as_tensor(bias))
@@ -69,7 +72,9 @@ class Linear(_PackedLayer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self._weight("weight"), self._weight("bias")
         if type(weight) is PackedParameter and weight.is_plain:
-            return ops.linear(input, weight.packed, weight.spec, bias, self._precision())
+            return ops.linear(
+                input, weight.packed, weight.spec, bias, self._precision(), self.grad_precision
+            )
         return nn.functional.linear(input, weight, bias)
 
     # One that was a Conv1D has the other order in float, and that is what files must hold.

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.nn.utils import parametrize
 
+from packmul._options import precision_named
 from packmul._recipe import check_precision
 from packmul._tensor import from_tensors
 from packmul._torch import broadcasts as _installed  # noqa: F401
@@ -47,12 +48,17 @@ class PackedModule(nn.Module):
     _parameters: dict[str, Any]
 
     precision: str | None = None
+    grad_precision: str = "exact"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "precision":
             check_precision(value)
+        elif name == "grad_precision":
+            precision_named(value, name)
         super().__setattr__(name, value)
-        if name in ("precision", "training") or isinstance(value, PackedParameter):
+        if name in ("precision", "grad_precision", "training") or isinstance(
+            value, PackedParameter
+        ):
             self._share_precision()
 
     def _precision(self) -> str:
@@ -60,7 +66,7 @@ class PackedModule(nn.Module):
 
     def _share_precision(self) -> None:
         for parameter in self._packed_parameters().values():
-            parameter.precision = self._precision()
+            parameter.precision, parameter.grad_precision = self._precision(), self.grad_precision
 
     def _packed_parameters(self) -> dict[str, PackedParameter]:
         return {n: p for n, p in self._parameters.items() if isinstance(p, PackedParameter)}
@@ -80,7 +86,7 @@ class PackedModule(nn.Module):
                 decoded[parameter] = parameter.to_float()
             self._parameters[name] = decoded[parameter]
         self.__class__ = self._float_class
-        for name in ("_float_class", "precision"):
+        for name in ("_float_class", "precision", "grad_precision"):
             vars(self).pop(name, None)
 
     @contextlib.contextmanager

@@ -90,9 +90,9 @@ def _matrices(weight: Any) -> _Matrices | None:
 
 
 def _precision(weight: Any) -> str:
-    """Gradients are exact. A pass that checkpointing repeats for them is not one."""
+    """A pass that checkpointing repeats for the gradients is not one of them."""
     is_gradient = torch._C._current_graph_task_id() >= 0 and not torch.is_grad_enabled()
-    return "exact" if is_gradient else str(weight.precision)
+    return str(weight.grad_precision if is_gradient else weight.precision)
 
 
 def _times(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
@@ -112,7 +112,7 @@ def _times(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
         out = gmm(rows, weight.quantized(), sizes, found.transposed, precision=precision)
         out = out.unflatten(0, x.shape[:-1])
     elif found.transposed:
-        return ops.linear(x, weight.packed, weight.spec, bias, precision)
+        return ops.linear(x, weight.packed, weight.spec, bias, precision, weight.grad_precision)
     else:
         out = ops.matmul(x, weight.packed, weight.spec, precision)
     return out if bias is None else out.add_(bias)

@@ -60,7 +60,9 @@ class PackedParameter(Tensor):
     packed: Tensor
     spec: str
     is_plain: bool  # whether it is the whole quantized tensor, in that one's own order
-    precision: str = "exact"  # for products that don't go through a packed layer's `forward`
+    # For products that don't go through a packed layer's `forward`.
+    precision: str = "exact"
+    grad_precision: str = "exact"
     _is_param: bool  # which is what makes it an instance of torch.nn.Parameter
     _owner: PackedParameter | None = None  # the parameter whose `data` it is
     _warned: list[bool]  # shared with its views and copies
@@ -126,7 +128,8 @@ class PackedParameter(Tensor):
         other = _wrap(
             packed, self.spec, dtype or self.dtype, _geometry(self if like is None else like)
         )
-        other.precision, other._warned = self.precision, self._warned
+        other.precision, other.grad_precision = self.precision, self.grad_precision
+        other._warned = self._warned
         return other
 
     # Writes
@@ -242,7 +245,11 @@ class PackedParameter(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         is_parameter = isinstance(self, torch.nn.Parameter)
-        state = {"precision": self.precision, "_is_param": is_parameter}
+        state = {
+            "precision": self.precision,
+            "grad_precision": self.grad_precision,
+            "_is_param": is_parameter,
+        }
         return _unpickle, (self.quantized(), self.dtype, _geometry(self), state)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override, unused-ignore]
@@ -255,15 +262,16 @@ class PackedParameter(Tensor):
     # PyTorch's hooks
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["packed"], (self.spec, self.dtype, self.storage_offset(), self.precision)
+        precisions = self.precision, self.grad_precision
+        return ["packed"], (self.spec, self.dtype, self.storage_offset(), precisions)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: Any, shape: Any, strides: Any
     ) -> PackedParameter:
-        spec, dtype, offset, precision = context
+        spec, dtype, offset, precisions = context
         self = _wrap(inner["packed"], spec, dtype, (shape, strides, offset))
-        self.precision = precision
+        self.precision, self.grad_precision = precisions
         return self
 
     @classmethod

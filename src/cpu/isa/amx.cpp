@@ -135,7 +135,7 @@ const packmul::detail::cpu::Kernels& packmul::detail::cpu::amx_kernels() {
     Kernels changed = avx512_vnni_kernels();
     changed.isa = "amx";
     for (FastKernels& fast : changed.fast) {
-      if (fast.expand == nullptr) continue;
+      if (!fast.exists()) continue;
       // Measured on Emerald Rapids. In spans of 16, the float step leaves AMX nothing to gain.
       fast.tile = {fast.tile[span_index(16)], multiply_tiles<32>, multiply_tiles<64>};
       fast.most_packed_rows = std::min(fast.most_packed_rows, 31);

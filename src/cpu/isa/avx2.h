@@ -40,6 +40,15 @@ struct Avx2Base : Vectors<32> {
     return _mm256_i32gather_ps(table, __m256i(indices), sizeof(float));
   }
 
+  PACKMUL_INLINE static unsigned lanes_set(I32 lanes) { return _mm256_movemask_ps(__m256(lanes)); }
+
+  PACKMUL_INLINE static U8 subtract_to_zero(U8 a, U8 b) {
+    return U8(_mm256_subs_epu8(__m256i(a), __m256i(b)));
+  }
+  PACKMUL_INLINE static U8 negate_where(U8 signs, U8 bytes) {
+    return U8(_mm256_sign_epi8(__m256i(bytes), __m256i(signs | 1)));
+  }
+
   PACKMUL_INLINE static U8 repeat(const uint8_t* bytes) {
     return U8(_mm256_broadcastsi128_si256(load_128(bytes)));
   }

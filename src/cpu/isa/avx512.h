@@ -40,7 +40,7 @@ struct Avx512Base : Vectors<64> {
     return F32(_mm512_i32gather_ps(__m512i(indices), table, sizeof(float)));
   }
 
-  /// From a table of `Size` entries. On Skylake this beats a gather.
+  /// From a table of `Size` entries, by the low bits of each index. On Skylake this beats a gather.
   template <int Size = 256>
   PACKMUL_INLINE static F32 pick(const float* table, I32 indices) {
     if constexpr (Size == 32) {
@@ -57,6 +57,21 @@ struct Avx512Base : Vectors<64> {
   PACKMUL_INLINE static F32 pick_among(const float* table, int64_t count, I32 indices) {
     const __m512 entries = _mm512_maskz_loadu_ps(static_cast<__mmask16>((1 << count) - 1), table);
     return F32(_mm512_permutexvar_ps(__m512i(indices), entries));
+  }
+
+  PACKMUL_INLINE static bool holds(U8 bytes, uint8_t value) {
+    return _mm512_cmpeq_epi8_mask(__m512i(bytes), __m512i(U8{} + value)) != 0;
+  }
+  PACKMUL_INLINE static unsigned lanes_set(I32 lanes) {
+    return _mm512_test_epi32_mask(__m512i(lanes), __m512i(lanes));
+  }
+
+  PACKMUL_INLINE static U8 subtract_to_zero(U8 a, U8 b) {
+    return U8(_mm512_subs_epu8(__m512i(a), __m512i(b)));
+  }
+  PACKMUL_INLINE static U8 negate_where(U8 signs, U8 bytes) {
+    return U8(_mm512_mask_sub_epi8(__m512i(bytes), _mm512_movepi8_mask(__m512i(signs)), __m512i{},
+                                   __m512i(bytes)));
   }
 
   PACKMUL_INLINE static U8 repeat(const uint8_t* bytes) {

@@ -1,8 +1,8 @@
 // `Dot` for x86 without VNNI.
 //
 // `maddubs` adds two products of an unsigned and a signed byte into 16 bits. Small levels leave
-// room to add a chain of those before widening. Full bytes would saturate, so they are made signed,
-// and their sign moves to the activation.
+// room to add a chain of those before widening. Full bytes would saturate unless the activations
+// are paired, so they are made signed, and their sign moves to the activation.
 #pragma once
 
 #include "cpu/kernel/vectors.h"
@@ -14,9 +14,9 @@ struct ChainedDots {
   static constexpr int chain_length(int top) {
     return static_cast<int>(std::bit_floor(std::clamp(32767U / (2 * top * 127), 1U, 16U)));
   }
-  static constexpr int level_bias(int top) { return top > 128 ? 128 : 0; }
+  static constexpr int level_bias(int top) { return top > kPairedTop ? 128 : 0; }
   static constexpr int widest_top_like(int top) {
-    return top > 128 ? 255 : 128 / chain_length(top);
+    return top > kPairedTop ? 255 : 128 / chain_length(top);
   }
 
   template <int Top, int Steps>

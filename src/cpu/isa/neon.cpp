@@ -49,6 +49,13 @@ struct Neon : Vectors<16> {
     return F32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
   }
 
+  PACKMUL_INLINE static unsigned lanes_set(I32 lanes) {
+    return vaddvq_s32(lanes & I32{1, 2, 4, 8});
+  }
+
+  PACKMUL_INLINE static U8 subtract_to_zero(U8 a, U8 b) { return vqsubq_u8(a, b); }
+  PACKMUL_INLINE static U8 negate_where(U8 signs, U8 bytes) { return signs > 127 ? -bytes : bytes; }
+
   PACKMUL_INLINE static U8 repeat(const uint8_t* bytes) { return load_vector<U8>(bytes); }
   PACKMUL_INLINE static F32 load_fours(const float* from, int64_t /*stride*/) {
     return load_vector<F32>(from);
@@ -56,6 +63,12 @@ struct Neon : Vectors<16> {
   PACKMUL_INLINE static F32 zip_low(F32 a, F32 b) { return vzip1q_f32(a, b); }
   PACKMUL_INLINE static F32 zip_high(F32 a, F32 b) { return vzip2q_f32(a, b); }
   PACKMUL_INLINE static U8 shuffle(U8 table, U8 indices) { return vqtbl1q_u8(table, indices); }
+  PACKMUL_INLINE static U8 look_up(const U8 (&table)[2], U8 indices) {
+    return vqtbl2q_u8(uint8x16x2_t{{table[0], table[1]}}, indices);
+  }
+  PACKMUL_INLINE static U8 look_up(const U8 (&table)[4], U8 indices) {
+    return vqtbl4q_u8(uint8x16x4_t{{table[0], table[1], table[2], table[3]}}, indices);
+  }
 
   PACKMUL_INLINE static void widen_pair(U16 halves, F32& first, F32& second) {
     const float16x8_t all = vreinterpretq_f16_u16(halves);

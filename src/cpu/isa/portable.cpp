@@ -47,6 +47,17 @@ struct Portable : Vectors<16> {
     return build<F32>([=](auto i) { return table[indices[i]]; });
   }
 
+  /// Bit i is set if lane i of a comparison's result is.
+  static unsigned lanes_set(I32 lanes) {
+    unsigned bits = 0;
+    for (int i = 0; i < kWidth; ++i) bits |= (lanes[i] & 1U) << i;
+    return bits;
+  }
+
+  static U8 subtract_to_zero(U8 a, U8 b) { return (a > b ? a : b) - b; }
+  /// Negates the `bytes` for which `signs` has its top bit set.
+  static U8 negate_where(U8 signs, U8 bytes) { return signs > 127 ? -bytes : bytes; }
+
   // The following work on each 128 bits of a vector separately.
 
   /// The same 16 bytes in each.
@@ -56,9 +67,10 @@ struct Portable : Vectors<16> {
   static F32 zip_low(F32 a, F32 b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); }
   static F32 zip_high(F32 a, F32 b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); }
 
-  /// `table[index]` for indices below 16, and zero for 128.
+  /// `table[index % 16]` for indices below 128, and zero for the rest. A layer that has `look_up`,
+  /// for longer tables, is given only indices below 16, and 128.
   [[gnu::noinline]] static U8 shuffle(U8 table, U8 indices) {
-    return build<U8>([=](auto i) { return indices[i] < 16 ? table[indices[i]] : 0; });
+    return build<U8>([=](auto i) { return indices[i] < 128 ? table[indices[i] % 16] : 0; });
   }
 
   /// The first four float16s go to `first` and the other four to `second`.

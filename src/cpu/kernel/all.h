@@ -7,6 +7,7 @@
 #include "cpu/kernel/fast.h"
 #include "cpu/kernel/layers.h"
 #include "cpu/kernel/plain.h"
+#include "cpu/kernel/rounded.h"
 #include "cpu/kernel/scales.h"
 
 namespace packmul::detail::cpu {
@@ -20,8 +21,9 @@ using AllDecoders =
     DecoderList<IntegerDecoder<Isa, 1>, IntegerDecoder<Isa, 2>, IntegerDecoder<Isa, 3>,
                 IntegerDecoder<Isa, 4>, IntegerDecoder<Isa, 5>, IntegerDecoder<Isa, 6>,
                 IntegerDecoder<Isa, 7>, IntegerDecoder<Isa, 8>, TableDecoder<Isa, SmallTableTop>,
-                TableDecoder<Isa, 255>, MinifloatDecoder<Isa, 2, 3>, MinifloatDecoder<Isa, 3, 2>,
-                MinifloatDecoder<Isa, 4, 3>, MinifloatDecoder<Isa, 5, 2>, LargeTableDecoder<Isa>>;
+                TableDecoder<Isa, kPairedTop>, MinifloatDecoder<Isa, 2, 3>,
+                MinifloatDecoder<Isa, 3, 2>, MinifloatDecoder<Isa, 4, 3>,
+                MinifloatDecoder<Isa, 5, 2>, LargeTableDecoder<Isa>>;
 
 template <class Isa, class Decoder>
 constexpr ExactKernels exact_kernels() {
@@ -36,16 +38,26 @@ constexpr std::array<Multiply*, kSpanChoices> for_each_span() {
           multiply_fast<Isa, Decoder, 64>};
 }
 
+template <class Isa, int Top>
+constexpr FastKernels tile_kernels() {
+  return {.tile = for_each_span<Isa, LevelTile<Isa, Isa::widest_top_like(Top)>>(),
+          .paired = Top == kPairedTop,
+          .level_bias = Isa::level_bias(Top)};
+}
+
 template <class Isa, class Decoder>
 constexpr FastKernels fast_kernels() {
   FastKernels kernels;
   if constexpr (Decoder::kTop > 0) {
+    kernels = tile_kernels<Isa, Decoder::kTop>();
     if constexpr (Isa::kMostPackedFastRows > 0) kernels.packed = for_each_span<Isa, Decoder>();
-    kernels.tile = for_each_span<Isa, LevelTile<Isa, Isa::widest_top_like(Decoder::kTop)>>();
     kernels.expand = expand_levels<Isa, Decoder>;
     // Codes in several planes take longer to unpack, so it pays sooner to do that only once.
     kernels.most_packed_rows = Isa::kMostPackedFastRows / Decoder::kPlanes;
-    kernels.level_bias = Isa::level_bias(Decoder::kTop);
+  } else if constexpr (requires { Decoder::kType; }) {
+    kernels = tile_kernels<Isa, kPairedTop>();
+    kernels.round = {round_minifloats<Isa, Decoder, 16>, round_minifloats<Isa, Decoder, 32>,
+                     round_minifloats<Isa, Decoder, 64>};
   }
   return kernels;
 }
@@ -62,7 +74,7 @@ template <class Isa>
 constexpr ByDecoder<ExactKernels> make_exact_kernels() {
   return []<class... D>(DecoderList<D...>) {
     return ByDecoder<ExactKernels>{exact_kernels<Isa, D>()...};
-  }(AllDecoders<Isa, 255>{});
+  }(AllDecoders<Isa, kPairedTop>{});
 }
 
 template <class Isa>
@@ -80,10 +92,14 @@ constexpr Kernels make_kernels() {
       .scale_expander = scale_expander<Isa>,
       .scale_across = scale_across<Isa>,
       .split_levels = split_levels<Isa>,
+      .round_floats{round_floats<Isa, 16>, round_floats<Isa, 32>, round_floats<Isa, 64>},
+      .keep_leftovers = keep_leftovers<Isa>,
       .transpose = transpose<Isa>,
       .widen = widen<Isa>,
       .narrow = narrow<Isa>,
-      .round{round_activations<Isa, 16>, round_activations<Isa, 32>, round_activations<Isa, 64>},
+      .round{round_activations<Isa, 16, false>, round_activations<Isa, 16, true>,
+             round_activations<Isa, 32, false>, round_activations<Isa, 32, true>,
+             round_activations<Isa, 64, false>, round_activations<Isa, 64, true>},
       .multiply_plain = multiply_plain<Isa>,
       .layers{.add = add<Isa>,
               .normalize = normalize<Isa>,

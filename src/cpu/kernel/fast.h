@@ -5,7 +5,7 @@
 
 namespace packmul::detail::cpu {
 
-template <class Isa, int Span>
+template <class Isa, int Span, bool Paired>
 void round_activations(const float* __restrict x, int64_t spans, std::byte* __restrict rounded) {
   constexpr uint32_t kSmallest = bits_of(1e-36F);  // 127 over anything less would overflow
   for (int64_t span = 0; span < spans; ++span, x += Span, rounded += rounded_bytes(Span, Span)) {
@@ -13,7 +13,17 @@ void round_activations(const float* __restrict x, int64_t spans, std::byte* __re
 #pragma GCC unroll 1
     for (int i = 0; i < Span; ++i) peak = std::max(peak, bits_of(x[i]) & kMagnitudeMask);
     const float amax = from_bits(std::max(peak, kSmallest));
-    const float inverse = 127 / amax;
+    float step = amax / 127;
+    float inverse = 127 / amax;
+    if constexpr (Paired) {
+      uint32_t mean = 0;
+#pragma GCC unroll 1
+      for (int i = 0; i < Span / 2; ++i) {
+        mean = std::max(mean, bits_of(x[2 * i] / 2 + x[2 * i + 1] / 2) & kMagnitudeMask);
+      }
+      step = std::max(step, from_bits(mean) / 64);
+      inverse = 1 / step;
+    }
     auto* values = reinterpret_cast<int8_t*>(rounded + sizeof(SpanHeader));
     int sum = 0;
 #pragma GCC unroll 1
@@ -22,7 +32,7 @@ void round_activations(const float* __restrict x, int64_t spans, std::byte* __re
       values[i] = static_cast<int8_t>(value);
       sum += value;
     }
-    const float scale = peak >= kInfinityBits ? kNaN : peak == 0 ? 0 : amax / 127;
+    const float scale = peak >= kInfinityBits ? kNaN : peak == 0 ? 0 : step;
     store(rounded, 0, SpanHeader{scale, scale * static_cast<float>(sum)});
   }
 }

@@ -131,16 +131,11 @@ struct NestedScales {
     return Isa::gather(table, indices);
   }
 
-  // On Zen 3, a load for each lane takes two thirds of the time of a gather.
   PACKMUL_INLINE F32 entries(int64_t group, int part) const {
-    if constexpr (requires { Isa::pick(table, I32{}); }) {
-      return Isa::pick(table, scales.codes(8, group, part));
-    }
-    const auto* codes = reinterpret_cast<const uint8_t*>(scales.first) + group * scales.width;
+    if constexpr (Picks<Isa>) return Isa::pick(table, scales.codes(8, group, part));
+    const std::byte* codes = scales.first + group * scales.width;
     if (part == 0) __builtin_prefetch(codes + 32 * kLanes);
-    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) PACKMUL_INLINE_LAMBDA {
-      return F32{table[codes[part * Isa::kWidth + Lane]]...};
-    }(std::make_integer_sequence<int, Isa::kWidth>());
+    return entries_at<Isa, 1>(table, codes + part * Isa::kWidth);
   }
 
   PanelNumbers<Isa> scales;

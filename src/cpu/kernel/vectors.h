@@ -17,6 +17,7 @@ struct Vectors {
   typedef uint32_t U32 __attribute__((vector_size(Bytes)));
   typedef int16_t I16 __attribute__((vector_size(Bytes)));
   typedef uint16_t U16 __attribute__((vector_size(Bytes)));
+  typedef int8_t I8 __attribute__((vector_size(Bytes)));
   typedef uint8_t U8 __attribute__((vector_size(Bytes)));
   // NOLINTEND(modernize-use-using)
 
@@ -54,6 +55,11 @@ PACKMUL_INLINE void store_vector(void* address, int64_t part, V vector) {
 template <class Isa>
 PACKMUL_INLINE typename Isa::F32 splat(float value) {
   return value - typename Isa::F32{};  // unlike adding zero, this changes no value, so it is free
+}
+
+template <class Isa, class V>
+PACKMUL_INLINE V greater_of(V a, V b) {
+  return a > b ? a : b;
 }
 
 /// Calls `tile(Constant<rows>{}, first)` until all rows are covered. A tile has `Most` rows, or up

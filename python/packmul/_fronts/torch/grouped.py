@@ -88,7 +88,7 @@ def _gmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         flipped = options._replace(
             transpose_rhs=not options.transpose_rhs,
             lhs_format=options.grad_format,
-            precision="exact",
+            precision=options.grad_precision,
             out_dtype=ctx.lhs_dtype,
         )
         by_lhs = _gmm_op(grad, rhs, sizes, None, *flipped)
@@ -153,8 +153,8 @@ def _tgmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _OPERANDS = "Tensor lhs, Tensor rhs, Tensor group_sizes, Tensor? existing_out"
 _gmm_op = define(
     f"gmm({_OPERANDS}, str? spec, bool transpose_rhs, int group_offset, str? lhs_format, "
-    "str? rhs_format, str? grad_format, str precision, str? out_dtype, bool counted=False) "
-    "-> Tensor",
+    "str? rhs_format, str? grad_format, str precision, str? out_dtype, bool counted=False, "
+    "str grad_precision='exact') -> Tensor",
     _gmm,
     _gmm_result,
     (_remember_gmm, _gmm_backward),

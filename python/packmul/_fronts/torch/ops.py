@@ -10,17 +10,19 @@ from torch import Tensor
 
 from packmul import _core
 from packmul._dtypes import to_core
-from packmul._fronts.torch import recordings
+from packmul._fronts.torch import direct, recordings
 from packmul._fronts.torch.arrays import from_numpy, to_numpy
 from packmul._fronts.torch.devices import runner_for
 from packmul._fronts.torch.library import define, needs_dispatch, under_autocast
 from packmul._shapes import parse_spec
 
 
-def linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str) -> Tensor:
+def linear(
+    x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str, grad_precision: str
+) -> Tensor:
     x = under_autocast(x)
     if needs_dispatch(x, bias):
-        return _linear_op(x, storage, spec, bias, precision)
+        return _linear_op(x, storage, spec, bias, precision, grad_precision)
     return _linear(x, storage, spec, bias, precision)
 
 
@@ -71,7 +73,11 @@ def _linear_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
     return x.new_empty(*tuple(x.shape)[:-1], parse_spec(spec).shape[0])
 
 
-def _linear(x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str) -> Tensor:
+def _linear(
+    x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str, *_: object
+) -> Tensor:
+    if x.is_cpu and (out := direct.linear(x, storage, spec, bias, precision)) is not None:
+        return out
     key = recordings.key_of(x, storage, spec, bias, precision) if x.is_cuda else None
     if key is not None and (recorded := recordings.known.get(key)) is not None:
         return recorded.run(x, storage, bias, x.new_empty(*recorded.shape))
@@ -122,13 +128,18 @@ def _remember_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.spec = inputs[2]
 
 
+def _remember_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _remember_weight(ctx, inputs, output)
+    ctx.precision = inputs[5]
+
+
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (storage,) = ctx.saved_tensors
-    by_x = _matmul_op(grad, storage, ctx.spec, "exact") if ctx.needs_input_grad[0] else None
+    by_x = _matmul_op(grad, storage, ctx.spec, ctx.precision) if ctx.needs_input_grad[0] else None
     by_bias = None
     if ctx.needs_input_grad[3]:
         by_bias = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
-    return by_x, None, None, by_bias, None
+    return by_x, None, None, by_bias, None, None
 
 
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -137,10 +148,11 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _linear_op = define(
-    "linear(Tensor x, Tensor storage, str spec, Tensor? bias, str precision) -> Tensor",
+    "linear(Tensor x, Tensor storage, str spec, Tensor? bias, str precision, "
+    "str grad_precision='exact') -> Tensor",
     _linear,
     _linear_result,
-    (_remember_weight, _linear_backward),
+    (_remember_linear, _linear_backward),
 )
 _matmul_op = define(
     "matmul(Tensor x, Tensor storage, str spec, str precision) -> Tensor",

@@ -1,0 +1,202 @@
+// `fast` for weights that have no fixed levels: the wider minifloats, and any weight that is summed
+// across its groups. Each span of a row is rounded to 8 bits under a scale of its own.
+//
+// A span that holds one weight far above the rest rounds those coarsely. So the error is estimated
+// on the way, and a row that passes its share of the bound has its leftovers multiplied too.
+#pragma once
+
+#include "cpu/kernel/decoders.h"
+
+namespace packmul::detail::cpu {
+
+/// A chunk of one panel while it is rounded.
+template <class Isa, int Span>
+class RoundedChunk {
+ public:
+  using F32 = typename Isa::F32;
+  using U8 = typename Isa::U8;
+  static constexpr int kQuads = Span / kQuad;
+
+  PACKMUL_INLINE RoundedChunk(std::byte* tile, SpanScales* scales) : tile_(tile), scales_(scales) {}
+
+  /// `levels` are signed bytes.
+  PACKMUL_INLINE void set_levels(int64_t span, int quad, int part, U8 levels) {
+    constexpr auto kFlip = static_cast<uint8_t>(kPairedZero - Isa::level_bias(kPairedTop));
+    store_vector(tile_ + (span * kQuads + quad) * kLineBytes, part, levels ^ kFlip);
+  }
+
+  /// `squares` is the sum of the levels' squares, and `inexact` counts those that were rounded.
+  PACKMUL_INLINE void set_scale(int64_t span, int part, F32 scale, F32 squares, F32 inexact) {
+    // Paired activations bring 0.8%, and the two together must stay under 1.2%.
+    constexpr float kMostError = 0.0085F;
+    constexpr auto kShift = static_cast<float>(Isa::level_bias(kPairedTop) - kPairedZero);
+    store_vector(&scales_[span].scale, part, scale);
+    store_vector(&scales_[span].offset, part, scale * kShift);
+    excess_[span][part] = inexact - squares * (12 * kMostError * kMostError);
+    largest_[part] =
+        greater_of<Isa>(F32(typename Isa::U32(scale) & kMagnitudeMask), largest_[part]);
+  }
+
+  /// A bit for each row whose error is too large.
+  PACKMUL_INLINE unsigned coarse_rows(int64_t spans) const {
+    unsigned rows = 0;
+    for (int part = 0; part < Isa::kParts; ++part) {
+      const F32 inverse = 1 / largest_[part];  // or the squares could leave float's range
+      F32 total{};
+      for (int64_t span = 0; span < spans; ++span) {
+        const F32 share = load_vector<F32>(&scales_[span].scale, part) * inverse;
+        total += share * share * excess_[span][part];
+      }
+      rows |= Isa::lanes_set(total > 0) << part * Isa::kWidth;
+    }
+    return rows;
+  }
+
+ private:
+  std::byte* tile_;
+  SpanScales* scales_;
+  F32 largest_[Isa::kParts]{};
+  F32 excess_[kFastChunk / Span][Isa::kParts];
+};
+
+/// The scale is a power of two that leaves the span's eight highest binades in the table of levels.
+/// Weights in the upper half of those stay exact, and all of it is done on bytes.
+template <class Isa, class Decoder, int Span>
+unsigned round_minifloats(const Weights& weights, std::byte* tile, SpanScales* scales) {
+  using F32 = typename Isa::F32;
+  using I32 = typename Isa::I32;
+  using I8 = typename Isa::I8;
+  using U8 = typename Isa::U8;
+  constexpr Minifloat kType = Decoder::kType;
+  constexpr int kQuads = Span / kQuad;
+  constexpr int kStep = std::max(Span, kBlock);
+  constexpr uint8_t kBinade = 1 << kType.fraction_bits;
+  constexpr uint8_t kExponent = Decoder::kSign - kBinade;
+  constexpr uint8_t kLastBinade = 7 * kBinade;
+  constexpr auto kFirstExact = static_cast<int8_t>((kType.fraction_bits + 1) * kBinade);
+  constexpr int kFirstSpecial = kType.exponent_bits == 5 ? 0x7C : kE4M3NaN;
+  static constexpr uint8_t kSwaps[2][16]{{1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14},
+                                         {2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13}};
+  const Decoder decoder(*weights.tables);
+  const SpanScales* stored = weights.scales;
+  RoundedChunk<Isa, Span> chunk(tile, scales);
+
+  const auto round_span = [&](const std::byte* block, auto first_quad, int64_t span,
+                              int part) PACKMUL_INLINE_LAMBDA {
+    const auto block_of = [&](int quad) PACKMUL_INLINE_LAMBDA {
+      return block + (first_quad + quad) / kQuadsPerBlock * Decoder::kBlockBytes;
+    };
+    const auto codes_of = [&](auto quad) PACKMUL_INLINE_LAMBDA {
+      constexpr int kInBlock = (first_quad + quad) % kQuadsPerBlock;
+      return Decoder::template codes<kInBlock>(block_of(quad) + part * Isa::kBytes);
+    };
+    U8 peak{};
+    U8 floor{};  // the code that is the table's first
+    if constexpr (kType.exponent_bits > 3) {
+      unroll<kQuads>([&](auto quad) PACKMUL_INLINE_LAMBDA {
+        peak = greater_of<Isa>(peak, codes_of(quad) & Decoder::kMagnitude);
+      });
+      PACKMUL_UNROLLED for (const auto& swap : kSwaps) {
+        peak = greater_of<Isa>(peak, Isa::shuffle(peak, Isa::repeat(swap)));
+      }
+      floor = Isa::subtract_to_zero(peak & kExponent, U8{} + kLastBinade);
+    }
+    using Squares = typename Isa::template Dot<120, kQuads>;
+    Squares squares;
+    U8 inexact{};
+    unroll<kQuads>([&](auto quad) PACKMUL_INLINE_LAMBDA {
+      Decoder::template prefetch<(first_quad + quad) % kQuadsPerBlock>(block_of(quad));
+      const U8 codes = codes_of(quad);
+      const U8 indices = Isa::subtract_to_zero(codes & Decoder::kMagnitude, floor);
+      const U8 magnitudes = decoder.magnitudes[indices];
+      inexact = I8(indices) < kFirstExact ? inexact + 1 : inexact;
+      squares.template add<quad>(Squares::operand(magnitudes), I32(magnitudes));
+      chunk.set_levels(span, quad, part, Decoder::signed_like(codes, magnitudes));
+    });
+    using Count = typename Isa::template Dot<120, 1>;
+    Count count;
+    count.template add<0>(Count::operand(inexact), I32(U8{} + 1));
+    const I32 exponent = (I32(floor) & 255) / kBinade + 128 - kType.bias();
+    const auto unit = F32(exponent << 23 | ((I32(peak) & 255) >= kFirstSpecial));
+    chunk.set_scale(span, part, load_vector<F32>(&stored[span].scale, part) * unit,
+                    __builtin_convertvector(squares.total(), F32),
+                    __builtin_convertvector(count.total(), F32));
+  };
+
+  const std::byte* block = weights.lines;
+  const int64_t spans = weights.depth / Span;
+  for (int64_t span = 0; span < spans; span += kStep / Span) {
+#pragma GCC unroll 1
+    for (int part = 0; part < Isa::kParts; ++part) {
+      unroll<kStep / Span>([&](auto next) PACKMUL_INLINE_LAMBDA {
+        round_span(block, Constant<next * kQuads>{}, span + next, part);
+      });
+    }
+    block += kStep / kBlock * Decoder::kBlockBytes;
+  }
+  return chunk.coarse_rows(spans);
+}
+
+template <class Isa, int Span>
+unsigned round_floats(const Weights& weights, std::byte* tile, SpanScales* scales) {
+  using F32 = typename Isa::F32;
+  using U32 = typename Isa::U32;
+  constexpr float kReach = kPairedTop - kPairedZero;
+  constexpr uint32_t kSmallest = bits_of(1e-36F);  // the reach over anything less would overflow
+  constexpr float kWhole = 12582912.0F;  // adding 1.5 * 2^23 leaves an integer in the low bits
+  RoundedChunk<Isa, Span> chunk(tile, scales);
+  const int64_t spans = weights.depth / Span;
+  for (int64_t span = 0; span < spans; ++span) {
+    const std::byte* floats = weights.lines + span * Span * kLineBytes;
+    for (int part = 0; part < Isa::kParts; ++part) {
+      U32 peak{};  // as integers, magnitudes keep their order, and NaN is the greatest
+#pragma GCC unroll 8
+      for (int i = 0; i < Span; ++i) {
+        peak =
+            greater_of<Isa>(peak, load_vector<U32>(floats + i * kLineBytes, part) & kMagnitudeMask);
+      }
+      const auto amax = F32(greater_of<Isa>(peak, U32{} + kSmallest));
+      const F32 inverse = kReach / amax;
+      F32 squares{};
+      for (int quad = 0; quad < Span / kQuad; ++quad) {
+        U32 levels{};
+        F32 own{};
+        PACKMUL_UNROLLED for (int i = 0; i < kQuad; ++i) {
+          const F32 level =
+              load_vector<F32>(floats + (quad * kQuad + i) * kLineBytes, part) * inverse;
+          own = i == 0 ? level * level : Isa::fma(level, level, own);
+          levels |= (U32(level + kWhole) & 255) << 8 * i;
+        }
+        squares += own;
+        chunk.set_levels(span, quad, part, typename Isa::U8(levels));
+      }
+      const auto scale = F32((U32(amax / kReach) & (peak != 0)) | (peak >= kInfinityBits));
+      chunk.set_scale(span, part, scale, squares, splat<Isa>(Span));
+    }
+  }
+  return chunk.coarse_rows(spans);
+}
+
+template <class Isa>
+void keep_leftovers(const Weights& rounded, unsigned rows, FloatLine* floats) {
+  using F32 = typename Isa::F32;
+  using U8 = typename Isa::U8;
+  using U32 = typename Isa::U32;
+  for (int part = 0; part < Isa::kParts; ++part) {
+    U32 kept{};
+    for (int i = 0; i < Isa::kWidth; ++i) kept[i] = -(rows >> (part * Isa::kWidth + i) & 1);
+    for (int64_t input = 0; input < rounded.depth; input += kQuad) {
+      const F32 scale =
+          load_vector<F32>(&rounded.scales[whole_spans(input, rounded.span)].scale, part);
+      const U8 levels = load_vector<U8>(rounded.lines + input / kQuad * kLineBytes, part) ^
+                        static_cast<uint8_t>(Isa::level_bias(kPairedTop));
+      PACKMUL_UNROLLED for (int i = 0; i < kQuad; ++i) {
+        const F32 level = __builtin_convertvector(byte_of_lanes<Isa>(levels, i) - kPairedZero, F32);
+        const F32 left = load_vector<F32>(floats + input + i, part) - level * scale;
+        store_vector(floats + input + i, part, U32(left) & kept);
+      }
+    }
+  }
+}
+
+}  // namespace packmul::detail::cpu
