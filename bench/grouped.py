@@ -109,7 +109,7 @@ def against_torch() -> str:
     works = [
         (f"64 experts, `affine4`, `fast`, {rows} rows", goal) for rows, goal in SERVING_ROWS.items()
     ]
-    works.append(("8 experts, 4096 rows, int8 forward and backward, quantizing included", 1.15))
+    works.append(("8 experts, 4096 rows, int8 forward and backward, quantizing included", 1.5))
     lines = []
     for i, (work, target) in enumerate(works):
         theirs, peer = min(

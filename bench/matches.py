@@ -11,23 +11,23 @@ import layers
 import packmul
 from harness import THREADS, Step, Timing, race
 from packmul import _core
-from report import milliseconds, ratio, table, versions
+from report import milliseconds, ratio, share, table, versions
 
 ROWS = (1, 8, 512)
 _FLOAT_PEERS = ("ort:float32", "torch:float32")
 # Ours, its peers, and the speed-up wanted at each of ROWS.
 MATCHES = (
     ("affine4/fast", ("ggml:q4_0", "ggml:q4_k", "ort:int8"), (1.3, 1.8, 2.0)),
-    ("nf4/fast", ("ggml:iq4_nl",), (1.2, 1.2, 1.3)),
-    ("mxfp4/fast", ("ggml:mxfp4",), (1.3, 1.5, 1.6)),
+    ("nf4/fast", ("ggml:iq4_nl",), (1.3, 1.8, 2.0)),
+    ("mxfp4/fast", ("ggml:mxfp4",), (1.3, 1.8, 2.0)),
     ("affine2/fast", ("ggml:q2_k",), (1.1, 1.2, 1.2)),
     ("affine3/fast", ("ggml:q3_k",), (1.1, 1.2, 1.2)),
     ("affine5/fast", ("ggml:q5_1",), (1.1, 1.2, 1.2)),
     ("affine6/fast", ("ggml:q6_k",), (1.1, 1.2, 1.2)),
     ("affine8/fast", ("ggml:q8_0",), (1.1, 1.2, 1.2)),
-    ("affine4/exact", _FLOAT_PEERS, (1.5, 1.1, 0.95)),
-    ("nf4/exact", _FLOAT_PEERS, (1.5, 1.1, 0.95)),
-    ("mxfp4/exact", _FLOAT_PEERS, (1.5, 1.1, 0.95)),
+    ("affine4/exact", _FLOAT_PEERS, (1.5, 1.1, 1.0)),
+    ("nf4/exact", _FLOAT_PEERS, (1.5, 1.1, 1.0)),
+    ("mxfp4/exact", _FLOAT_PEERS, (1.5, 1.1, 1.0)),
 )
 _CONTENDERS = tuple(
     dict.fromkeys(n for ours, peers, _ in MATCHES for n in (f"packmul:{ours}", *peers))
@@ -109,6 +109,39 @@ def every_format() -> str:
         "1 row, against bf16",
     ]
     return f"{table(header, lines)}\n\nThe plain read ran at {rate('read:bytes') / 1e9:.1f} GB/s."
+
+
+def against_affine4() -> str:
+    """The formats whose entries are not small integers."""
+    tables = ("nf4", "fp4", "iq4_nl", "iq4_xs")
+    floats = [format for format in packmul.formats() if "fp6" in format or "fp8" in format]
+    formats = (*tables, "nvfp4", *floats, "dynamic8")
+    names = [f"packmul:{format}/fast" for format in ("affine4", *formats)]
+    times = _race([*names, "torch:float32"], (4096, 4096), ROWS)
+    halves = _race(["packmul:dynamic8/fast", "torch:bfloat16"], (4096, 4096), (1,))
+
+    def rate(name: str) -> float:
+        return times[name, 1].facts["bytes"] / times[name, 1].seconds
+
+    lines = []
+    for format, name in zip(formats, names[1:], strict=True):
+        read = ratio(rate(name) / rate(names[0]), None if format == "dynamic8" else 0.7)
+        slower = [times[name, rows].seconds / times[names[0], rows].seconds for rows in ROWS[1:]]
+        dense = _speed_up(times, f"{format}/fast", ["torch:float32"], ROWS[-1]) or math.nan
+        lines.append(
+            [
+                f"`{format}`",
+                read,
+                *(share(each, 1.3 if format in tables else None) for each in slower),
+                ratio(dense, 1.5 if "fp" in format else None),
+            ]
+        )
+    header = ["Against `affine4`", "Bytes a second, 1 row", "Time, 8 rows", "Time, 512 rows"]
+    dynamic = ratio(_speed_up(halves, "dynamic8/fast", ["torch:bfloat16"], 1) or math.nan, 1)
+    return (
+        f"{table([*header, 'Against float32, 512 rows'], lines)}\n\n"
+        f"`dynamic8` against dense bfloat16 at one row: {dynamic}."
+    )
 
 
 def double_quantization() -> str:
@@ -238,7 +271,7 @@ def overheads() -> str:
             [
                 "The same through `packmul.nn.Linear`",
                 f"{beyond['module']:.1f} µs",
-                "",
+                "8 µs",
             ],
             [
                 "Two threads against one, `affine4`, 512 rows",

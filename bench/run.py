@@ -19,6 +19,7 @@ import quality
 import quantizing
 import serving
 import size
+import training
 
 RESULTS = Path(__file__).parents[1] / "build" / "bench"
 
@@ -27,6 +28,7 @@ SUITES: dict[str, Callable[[], str]] = {
     "shapes": lambda: matches.other_shapes((14336, 4096), (4096, 14336)),
     "small": lambda: matches.other_shapes((576, 1536)),
     "formats": matches.every_format,
+    "slower-formats": matches.against_affine4,
     "nested": matches.double_quantization,
     "gguf": matches.gguf_types,
     "act-order": matches.act_order,
@@ -44,6 +46,7 @@ SUITES: dict[str, Callable[[], str]] = {
     "perplexity": models.perplexity,
     "quantize": quantizing.against_peers,
     "grouped": grouped.against_torch,
+    "lora": training.lora,
     "size": size.large_checkpoints,
     "search-errors": quality.weight_errors,
     "search-speed": quantizing.searching,

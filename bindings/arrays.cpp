@@ -19,10 +19,7 @@ constexpr std::array kCarriers{nb::dtype<float>(),    kFloat16,
                                nb::dtype<int64_t>()};
 
 DType dtype_of(nb::dlpack::dtype dtype) {
-  if (dtype == kBFloat16) return DType::kBFloat16;
-  for (size_t i = 0; i < kCarriers.size(); ++i) {
-    if (dtype == kCarriers.at(i)) return static_cast<DType>(i);
-  }
+  if (const auto found = find_dtype(dtype)) return *found;
   detail::fail<TypeError>("packmul", "can't use an array of DLPack type ", int{dtype.code},
                           " with ", int{dtype.bits}, " bits");
 }
@@ -34,6 +31,14 @@ View make_view(const NdArray& array) {
 }
 
 }  // namespace
+
+std::optional<DType> find_dtype(nb::dlpack::dtype dtype) {
+  if (dtype == kBFloat16) return DType::kBFloat16;
+  for (size_t i = 0; i < kCarriers.size(); ++i) {
+    if (dtype == kCarriers.at(i)) return static_cast<DType>(i);
+  }
+  return std::nullopt;
+}
 
 ArrayView view_of(const Input& array) { return make_view<ArrayView>(array); }
 MutableArrayView view_of(const Output& array) { return make_view<MutableArrayView>(array); }

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <optional>
 #include <string_view>
 
 #include "packmul/array.h"
@@ -24,6 +25,7 @@ NumPy to_numpy(const Array& array);
 /// Any CPU array that speaks DLPack, as a NumPy view.
 nb::ndarray<nb::numpy, nb::ro> view_as_numpy(const nb::ndarray<nb::ro, nb::device::cpu>& array);
 
+std::optional<DType> find_dtype(nb::dlpack::dtype dtype);
 DType dtype_named(std::string_view name);
 
 /// A Python object that keeps `value` alive.

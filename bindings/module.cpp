@@ -7,12 +7,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <bit>
-
 #include "arrays.h"
 #include "base/check.h"
 #include "calibration.h"
 #include "decoder.h"
+#include "exchange.h"
 #include "format/rows.h"
 #include "gpu.h"
 #include "interruptible.h"
@@ -222,22 +221,6 @@ void bind_operations(nb::module_& m) {
       },
       "x"_a, "spec"_a, "storage"_a, "bias"_a.none(), "precision"_a, "out"_a.noconvert(),
       Unlocked());
-  // For contiguous arrays whose shapes the caller has checked. Naming arguments would slow it.
-  m.def(
-      "linear_at",
-      [](uintptr_t x, std::string_view type, int64_t rows, const TensorSpec& spec,
-         uintptr_t storage, size_t bytes,
-         std::optional<std::pair<uintptr_t, std::string_view>> bias, std::string_view precision,
-         uintptr_t out) {
-        const auto at = [](uintptr_t address) { return std::bit_cast<std::byte*>(address); };
-        const DType dtype = dtype_named(type);
-        const int64_t outputs = spec.shape().at(0);
-        std::optional<ArrayView> added;
-        if (bias) added = ArrayView{at(bias->first), dtype_named(bias->second), {outputs}};
-        linear({at(x), dtype, {rows, spec.shape().at(1)}}, borrow(spec, {at(storage), bytes}),
-               {at(out), dtype, {rows, outputs}}, added, precision_named("linear", precision));
-      },
-      Unlocked());
   m.def(
       "matmul",
       [](const Input& x, const TensorSpec& spec, const Input& bytes, std::string_view precision,
@@ -328,6 +311,7 @@ NB_MODULE(_core, m) {
   bind_rows(m);
   bind_layouts(m);
   bind_operations(m);
+  bind_exchange(m);
   bind_grouped(m);
   bind_decoder(m);
   bind_runtime(m);

@@ -216,18 +216,13 @@ def dequantize(spec: Spec, storage: _Array, out: _Array) -> None: ...
 def linear(
     x: _Array, spec: Spec, storage: _Array, bias: _Array | None, precision: str, out: _Array
 ) -> None: ...
-def linear_at(
-    x: int,
-    dtype: str,
-    rows: int,
-    spec: Spec,
-    storage: int,
-    nbytes: int,
-    bias: tuple[int, str] | None,
-    precision: str,
-    out: int,
-    /,
-) -> None: ...
+
+class Exchange:
+    def __init__(self, api: object) -> None: ...
+    def linear(
+        self, x: Any, spec: Spec, storage: Any, bias: Any, precision: str, /
+    ) -> Any | None: ...
+
 def matmul(x: _Array, spec: Spec, storage: _Array, precision: str, out: _Array) -> None: ...
 def embedding(ids: _Array, spec: Spec, storage: _Array, out: _Array) -> None: ...
 def gmm(

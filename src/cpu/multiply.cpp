@@ -161,11 +161,13 @@ class Pass {
   // Fills a float tile for each of the task's, from row `input` of the matrix. Returns their depth.
   int64_t decode_turned(const Task& task, int64_t input, Scratch& scratch) const {
     static_assert(kTaskTiles * kLanes <= kFloatChunk);
+    const int64_t column = task.first_tile * kLanes;
     const int64_t columns = round_up(task.tiles * kLanes, 64);
     const int64_t depth = std::min<int64_t>(kFloatChunk, geometry_.rows - input);
     for (int64_t row = 0; row < depth; row += kLanes) {
-      reader_.decode(geometry_.panel(task.segment.matrix, (input + row) / kLanes),
-                     task.first_tile * kLanes, columns, scratch, scratch.tile);
+      const int64_t index = (input + row) / kLanes;
+      reader_.decode(geometry_.panel(task.segment.matrix, index), column, columns, scratch,
+                     scratch.tile);
       for (int64_t tile = 0; tile < task.tiles; ++tile) {
         plan_.kernels->transpose(scratch.tile[tile * kLanes].lanes.data(), kLanes,
                                  &scratch.float_tiles[tile][row]);
@@ -192,10 +194,11 @@ class Pass {
 
 void PackedProduct::cut(std::span<const Segment> segments, Schedule& schedule) const {
   const Geometry& geometry = reader_.geometry();
-  if (reader_.plan().direction == Direction::kAcrossGroups) {
-    schedule.cut(segments, geometry.columns, geometry.rows, 64 / kLanes);
+  const KernelPlan& plan = reader_.plan();
+  if (plan.direction == Direction::kAcrossGroups) {
+    // Turning a tile is dear, so more rows share it. That gains up to 7% on Skylake.
+    schedule.cut(segments, geometry.columns, geometry.rows, 64 / kLanes, 2 * kTaskRows);
   } else {
-    const KernelPlan& plan = reader_.plan();
     schedule.cut(segments, geometry.rows, geometry.columns,
                  plan.precision == Precision::kExact ? plan.kernels->float_tiles : 1);
   }

@@ -14,7 +14,7 @@ constexpr int64_t kTasksPerThread = 16;
 
 // Wide tasks reuse activations from cache, so they are as wide as balance allows.
 void Schedule::cut(std::span<const Segment> segments, int64_t outputs, int64_t depth,
-                   int64_t tile_step) {
+                   int64_t tile_step, int64_t most_rows) {
   // A multiple of the height of every register tile.
   constexpr int64_t kRowStep = 24;
   tiles_ = ceil_div(outputs, kLanes);
@@ -23,7 +23,7 @@ void Schedule::cut(std::span<const Segment> segments, int64_t outputs, int64_t d
   for (const Segment& segment : segments) {
     if (segment.rows == 0) continue;
     const int64_t height =
-        round_up(ceil_div(segment.rows, ceil_div(segment.rows, kTaskRows)), kRowStep);
+        round_up(ceil_div(segment.rows, ceil_div(segment.rows, most_rows)), kRowStep);
     for (int64_t row = 0; row < segment.rows; row += height) {
       const int64_t rows = std::min(height, segment.rows - row);
       stripes_.push_back({{segment.first_row + row, rows, segment.matrix}});
@@ -35,7 +35,8 @@ void Schedule::cut(std::span<const Segment> segments, int64_t outputs, int64_t d
   size_ = 0;
   for (Stripe& stripe : stripes_) {
     const int64_t wanted = ceil_div(std::max(share, least), stripe.segment.rows);
-    stripe.tiles_per_task = std::min<int64_t>(round_up(wanted, tile_step), kTaskTiles);
+    const int64_t room = kTaskTiles * kTaskRows / std::max<int64_t>(stripe.segment.rows, kTaskRows);
+    stripe.tiles_per_task = std::min(round_up(wanted, tile_step), room / tile_step * tile_step);
     stripe.first_task = size_;
     size_ += ceil_div(tiles_, stripe.tiles_per_task);
   }

@@ -47,13 +47,15 @@ struct Output {
 class Schedule {
  public:
   /// `depth` is the length of the sums, and tasks start on multiples of `tile_step` tiles.
-  void cut(std::span<const Segment> segments, int64_t outputs, int64_t depth, int64_t tile_step);
+  /// Tasks taller than `kTaskRows` are narrower.
+  void cut(std::span<const Segment> segments, int64_t outputs, int64_t depth, int64_t tile_step,
+           int64_t most_rows = kTaskRows);
 
   int64_t size() const { return size_; }
   Task operator[](int64_t index) const;
 
  private:
-  /// Up to `kTaskRows` rows of a segment, and the number of its first task.
+  /// Some rows of a segment, and the number of their first task.
   struct Stripe {
     Segment segment;
     int64_t first_task = 0;

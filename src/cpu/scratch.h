@@ -12,7 +12,7 @@
 
 namespace packmul::detail::cpu {
 
-// The most rows, and tiles of 16 outputs, in one task.
+// The most tiles of 16 outputs in one task, and the most rows in a task that wide.
 inline constexpr int kTaskRows = 192;
 inline constexpr int kTaskTiles = 16;
 

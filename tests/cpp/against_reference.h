@@ -79,26 +79,41 @@ inline void check_exact(const Weight& weight) {
   }
 }
 
-// With activations that int8 holds exactly, the only rounding left is the table's. So each element
+// The most that `fast` may change a weight by, in a product that sums along its groups or across.
+inline double weight_rounding(const Weight& weight, bool along) {
+  const Format& format = weight.q.format();
+  double largest = 0;
+  for (const auto& w : weight.values) largest = std::max<double>(largest, std::abs(w.value));
+  if (!along) return largest / 124 / 2;
+  if (format.element == Element::kMinifloat && format.exponent_bits > 2) return largest / 64 * 0.75;
+  const std::vector<float> scales = to_floats(weight.q.scales().view());
+  const bool rounded_table = format.element == Element::kListed && !scales.empty();
+  return rounded_table ? *std::max_element(scales.begin(), scales.end()) / 127 / 2 : 0;
+}
+
+// With activations that int8 holds exactly, the only rounding left is the weights'. So each element
 // can be checked tightly, which a norm over the whole result would not do.
 inline void check_fast(const Weight& weight) {
-  const Product product = weight.q.axis() == 0 ? Product::kMatmul : Product::kLinear;
-  const std::vector<float> scales = to_floats(weight.q.scales().view());
-  const bool rounded_table = weight.q.format().element == Element::kListed;
-  for (const int64_t rows : {1, 15}) {
-    const Shape shape = activations(product, weight.q, rows).shape();
-    std::vector<float> values(element_count(shape));
-    for (int64_t i = 0; i < std::ssize(values); ++i) {
-      values[i] = i % shape[1] % 16 == 0 ? 127 : static_cast<float>(i * 7919 % 255 - 127);
-    }
-    const Array x = from_floats(values, shape);
-    const std::vector<float> actual = multiply(product, x, weight.q, Precision::kFast);
-    const std::vector<reference::Sum> sums = expected(product, x, weight);
-    // Half a level of the largest scale on each input, adding up as independent errors do.
-    const float top = scales.empty() ? 0 : *std::max_element(scales.begin(), scales.end());
-    const double table_error = rounded_table ? 3 * 0.5 * top * std::sqrt(shape[1]) : 0;
-    for (size_t i = 0; i < sums.size(); ++i) {
-      ASSERT_NEAR(actual[i], sums[i].value, 1e-5 * sums[i].size + table_error) << "at " << i;
+  for (const Product product : {Product::kLinear, Product::kMatmul}) {
+    const bool along = (weight.q.axis() == 0) == (product == Product::kMatmul);
+    const double rounding = weight_rounding(weight, along);
+    const bool paired = rounding > 0 || weight.q.format().element == Element::kListed;
+    for (const int64_t rows : {1, 15}) {
+      const Shape shape = activations(product, weight.q, rows).shape();
+      std::vector<float> values(element_count(shape));
+      for (int64_t i = 0; i < std::ssize(values); ++i) {
+        const int64_t input = i % shape[1];
+        values[i] = input % 16 == 0 ? 127 : static_cast<float>(i * 7919 % 255 - 127);
+        if (paired && input % 2 == 1) values[i] = std::copysign(values[i], -values[i - 1]);
+      }
+      const Array x = from_floats(values, shape);
+      const std::vector<float> actual = multiply(product, x, weight.q, Precision::kFast);
+      const std::vector<reference::Sum> sums = expected(product, x, weight);
+      // Adding up as independent errors do.
+      const double slack = 3 * 127 * rounding * std::sqrt(shape[1]);
+      for (size_t i = 0; i < sums.size(); ++i) {
+        ASSERT_NEAR(actual[i], sums[i].value, 1e-5 * sums[i].size + slack) << "at " << i;
+      }
     }
   }
 }

@@ -71,6 +71,18 @@ double relative_error(const std::vector<float>& actual, const std::vector<refere
   return std::sqrt(error / size);
 }
 
+void check_fast_bound(const Weight& weight, std::initializer_list<Product> products = {
+                                                Product::kLinear, Product::kMatmul}) {
+  for (const Product product : products) {
+    const Array x = activations(product, weight.q, 16);
+    const auto sums = expected(product, x, weight);
+    for_each_isa([&] {
+      EXPECT_LT(relative_error(multiply(product, x, weight.q, Precision::kFast), sums), 0.012)
+          << (product == Product::kLinear ? "linear" : "matmul");
+    });
+  }
+}
+
 TEST_P(Conformance, TheDefaultMethodPicksTheNearestValue) {
   const Array w = gaussian({8, 512}, 1);
   const detail::Parts parts = detail::unpack(quantize(w.view(), format().name).packed());
@@ -95,17 +107,62 @@ TEST_P(Conformance, DequantizeAndEmbeddingAreBitExact) { for_each_weight(check_d
 
 TEST_P(Conformance, ExactIsWithinItsBound) { for_each_weight(check_exact); }
 
-TEST_P(Conformance, FastRoundsOnlyActivationsAndTables) { for_each_weight(check_fast); }
+TEST_P(Conformance, FastRoundsOnlyActivationsAndWeights) { for_each_weight(check_fast); }
 
 TEST_P(Conformance, FastIsWithinItsBoundOnGaussianInput) {
   for (const Case& c : {Case{64, 1024}, Case{64, 1024, -1}, Case{64, 1001, 64, {}}}) {
     const QuantizedTensor q = quantize(gaussian({c.outputs, c.inputs}, 1).view(), format().name,
                                        {.group_size = c.group_size, .axis = usable(c.axis)});
-    const Array x = activations(Product::kLinear, q, 16);
-    const auto sums =
-        expected(Product::kLinear, x, {q, reference::dequantize(detail::unpack(q.packed()))});
+    check_fast_bound({q, reference::dequantize(detail::unpack(q.packed()))});
+  }
+}
+
+// Where a span's weights share one step, an outlier among them would take 1.5% or more.
+TEST_P(Conformance, FastIsWithinItsBoundWhenWeightsHaveOutliers) {
+  if (format().element == Element::kListed) GTEST_SKIP() << "a table's error is its own";
+  for (const float outlier : {12.0F, 40.0F, 300.0F}) {
+    for (const float scale : {1.0F, 1e-25F}) {
+      if (scale != 1 && format().scales.type == ScaleType::kFloat16) continue;
+      if (scale != 1 && format().scales.super_type == ScaleType::kFloat16) continue;
+      const Array w = gaussian({128, 320}, 3);
+      for (int64_t i = 0; i < w.size(); ++i) {
+        const bool stands_out = (i / 320 * 7 + i % 320) % 64 == 0;
+        w.data<float>()[i] = scale * (stands_out ? outlier : w.data<float>()[i]);
+      }
+      const QuantizedTensor q = quantize(w.view(), format().name);
+      SCOPED_TRACE(detail::concat(outlier, " times ", scale));
+      check_fast_bound({q, reference::dequantize(detail::unpack(q.packed()))});
+    }
+  }
+}
+
+// Files need not use a minifloat's whole range, and may hold its NaN.
+TEST_P(Conformance, FastTakesEveryCodeOfAMinifloat) {
+  if (format().element != Element::kMinifloat) GTEST_SKIP();
+  const int sign = 1 << (format().bits - 1);
+  detail::Parts parts =
+      detail::unpack(quantize(gaussian({48, 128}, 1).view(), format().name).packed());
+  auto* codes = parts.codes.data<uint8_t>();
+  for (int top = 1; top < sign; top += 1 + top / 8 % 2 * 2) {
+    if (!std::isfinite(format().table[top])) continue;
+    for (int i = 0; i < parts.codes.size(); ++i) {
+      codes[i] = (i * 7919 / 3 % (top + 1)) | (i * 7919 / 7 % 2 * sign);
+    }
+    SCOPED_TRACE(detail::concat("codes up to ", top));
+    const Weight weight{detail::pack(parts), reference::dequantize(parts)};
+    check_fast_bound(weight, {Product::kLinear});
+  }
+  for (int code = 0; code < 2 * sign; ++code) {
+    if (std::isfinite(format().table[code])) continue;
+    codes[17 * 128 + 70] = code;
     for_each_isa([&] {
-      EXPECT_LT(relative_error(multiply(Product::kLinear, x, q, Precision::kFast), sums), 0.012);
+      for (const Product product : {Product::kLinear, Product::kMatmul}) {
+        const QuantizedTensor q = detail::pack(parts);
+        const auto actual = multiply(product, activations(product, q, 1), q, Precision::kFast);
+        for (int i = 0; i < std::ssize(actual); ++i) {
+          ASSERT_EQ(std::isfinite(actual[i]), i != (product == Product::kLinear ? 17 : 70)) << i;
+        }
+      }
     });
   }
 }
@@ -183,7 +240,7 @@ TEST_P(Conformance, KernelsDecodeEveryCodeAndScale) {
 }
 
 TEST_P(Conformance, ARowDependsOnNeitherItsBatchNorTheThreads) {
-  for (const Case& c : {Case{40, 1100}, Case{40, 1077, 64, {}}}) {
+  for (const Case& c : {Case{40, 1100}, Case{40, 1077, 64, {}}, Case{20, 1077, 32, 0}}) {
     const QuantizedTensor q = quantize(gaussian({c.outputs, c.inputs}, 1).view(), format().name,
                                        {.axis = usable(c.axis)});
     const Array x = gaussian({200, c.inputs}, 2);

@@ -169,3 +169,28 @@ def test_preparing_for_training_does_what_it_does_for_bitsandbytes(tmp_path):
     assert {(p.dtype, p.requires_grad) for p in model.parameters()} == {(torch.float32, False)}
     assert packed_bytes(model) == before
     assert not hasattr(model, "is_loaded_in_4bit")
+
+
+def test_fast_gradients_reach_every_layer_and_are_not_saved(setup, tmp_path):
+    folder, targets = setup
+    gradients = {}
+    for each in ("exact", "fast"):
+        base = load_exact(folder, grad_precision=each)
+        packed = [p for p in base.parameters() if isinstance(p, PackedParameter)]
+        assert {p.grad_precision for p in packed} == {each}
+        base.save_pretrained(tmp_path / each)
+        assert "grad_precision" not in (tmp_path / each / "config.json").read_text()
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, init_lora_weights=False, **targets)
+        model = peft.get_peft_model(base, config).eval()
+        model(IDS, labels=IDS).loss.backward()
+        gradients[each] = torch.cat([p.grad.flatten() for p in trainable(model).values()])
+    assert 1e-4 < (gradients["fast"] - gradients["exact"]).norm() / gradients["exact"].norm() < 0.03
+
+
+def test_a_config_asks_a_packed_checkpoint_for_fast_gradients(tmp_path):
+    load_exact(save_model("llama", tmp_path / "float")).save_pretrained(tmp_path / "packed")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "packed", quantization_config=packmul.PackmulConfig(grad_precision="fast")
+    )
+    assert model.model.layers[0].mlp.up_proj.grad_precision == "fast"

@@ -125,3 +125,63 @@ def test_forward_mode_is_refused_rather_than_zero():
     x = torch.randn(2, 100)
     with pytest.raises(NotImplementedError, match="no forward-mode"):
         torch.func.jvp(layer(), (x,), (x,))
+
+
+def fast_and_exact_gradients(forward, x):
+    grad = torch.randn_like(forward("exact"))
+    return [torch.autograd.grad(forward(each), x, grad)[0] for each in ("fast", "exact")]
+
+
+def assert_rounded(fast, exact):
+    assert 1e-3 < (fast - exact).norm() / exact.norm() < 0.012
+
+
+@pytest.mark.parametrize("format", ["affine4", "nf4", "fp8_e4m3", "dynamic8"])
+def test_fast_gradients_are_asked_for_and_within_the_bound(format):
+    q = packmul.quantize(torch.randn(200, 96), format)
+    x = torch.randn(20, 96, requires_grad=True)
+    experts = packmul.quantize(torch.randn(3, 200, 96), format)
+    ways = [
+        lambda each: packmul.linear(x, q, grad_precision=each),
+        lambda each: packmul.nn.Linear(q, grad_precision=each)(x),
+        lambda each: x @ packmul.nn.Linear(q, grad_precision=each).weight.T,
+        lambda each: packmul.gmm(x, experts, [7, 0, 13], True, grad_precision=each),
+    ]
+    for forward in ways:
+        assert torch.equal(forward("fast"), forward("exact"))
+        assert_rounded(*fast_and_exact_gradients(forward, x))
+
+
+def test_fast_gradients_survive_compiling_and_pickling():
+    x = torch.randn(20, 100, requires_grad=True)
+    layers = {"exact": layer()}
+    layers["fast"] = copy.deepcopy(layers["exact"])
+    layers["fast"].grad_precision = "fast"
+    layers["fast"] = torch.compile(
+        pickle.loads(pickle.dumps(layers["fast"])), fullgraph=True, backend="aot_eager"
+    )
+    assert_rounded(*fast_and_exact_gradients(lambda each: layers[each](x), x))
+
+
+def test_a_wrong_grad_precision_is_refused_before_the_backward_pass():
+    packed, x = layer(), torch.randn(1, 100)
+    for call in (
+        lambda: packmul.linear(x, packed.quantized, grad_precision="quick"),
+        lambda: packmul.gmm(x, torch.randn(1, 100, 4), [1], grad_precision="quick"),
+        lambda: setattr(packed, "grad_precision", "quick"),
+        lambda: packmul.quantize_model(torch.nn.Linear(64, 64), grad_precision="quick"),
+    ):
+        with pytest.raises(ValueError, match=r"grad_precision must be .* not 'quick'"):
+            call()
+
+
+def test_views_give_what_their_copies_give():
+    q = packmul.quantize(torch.randn(24, 100), "affine4")
+    wide, bias = torch.randn(2, 6, 200), torch.randn(48)
+    negated = torch._neg_view(wide[0, :1, :100])
+    for x in (wide[..., ::2], wide[1, 2:3, 100:], wide[1, 1, :100].expand(3, 100), negated):
+        for added in (bias[::2], bias[24:], torch._neg_view(bias[:24]), bias[:1].expand(24)):
+            expected = packmul.linear(x.numpy(force=True), q, added.numpy(force=True))
+            assert torch.equal(packmul.linear(x, q, added), torch.from_numpy(expected))
+    with pytest.raises(TypeError, match="x must be float32"):
+        packmul.linear(torch.zeros(1, 100, dtype=torch.uint16), q)

@@ -70,7 +70,11 @@ class Linear(_PackedLayer, nn.Linear):
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self._weight("weight"), self._weight("bias")
+        try:  # since a call for each would show in a small layer's time
+            own = self._parameters
+            weight, bias = own["weight"], own["bias"]
+        except KeyError:
+            weight, bias = self._weight("weight"), self._weight("bias")
         if type(weight) is PackedParameter and weight.is_plain:
             return ops.linear(
                 input, weight.packed, weight.spec, bias, self._precision(), self.grad_precision

@@ -117,15 +117,15 @@ PACKMUL_INLINE typename Isa::U16 as_halves(typename Isa::U16 lanes) {
   return lanes;
 }
 
-/// The first 32 or 64 of `Tables::levels`, looked up in registers.
+/// The first 32 or 64 of `Tables::levels`, with some bits flipped, looked up in registers.
 template <class Isa, int Size>
 class LevelTable {
  public:
   using U8 = typename Isa::U8;
 
-  PACKMUL_INLINE explicit LevelTable(const Tables& tables) {
+  PACKMUL_INLINE LevelTable(const Tables& tables, uint8_t flipped) {
     PACKMUL_UNROLLED for (int i = 0; i < Size / 16; ++i) {
-      sixteens_[i] = Isa::repeat(tables.levels.data() + 16 * i);
+      sixteens_[i] = Isa::repeat(tables.levels.data() + 16 * i) ^ flipped;
     }
   }
 
@@ -146,6 +146,10 @@ class LevelTable {
   U8 sixteens_[Size / 16];
 };
 
+/// Flipping these bits of a signed byte makes it a paired level. That commutes with negation.
+template <class Isa>
+inline constexpr auto kPairedFlip = static_cast<uint8_t>(kPairedZero - Isa::level_bias(kPairedTop));
+
 /// FP6 and FP8. Their elements come through the hardware's float16 conversion. Only E2M3 is narrow
 /// enough for fixed levels; rounded.h has the others'.
 template <class Isa, int ExponentBits, int FractionBits>
@@ -162,7 +166,8 @@ struct MinifloatDecoder : Codes<Isa, 1 + ExponentBits + FractionBits> {
       {128, 0, 128, 4, 128, 8, 128, 12, 128, 1, 128, 5, 128, 9, 128, 13},
       {128, 2, 128, 6, 128, 10, 128, 14, 128, 3, 128, 7, 128, 11, 128, 15}};
 
-  PACKMUL_INLINE explicit MinifloatDecoder(const Tables& tables) : magnitudes(tables) {}
+  PACKMUL_INLINE explicit MinifloatDecoder(const Tables& tables)
+      : magnitudes(tables, kTop > 0 ? 0 : kPairedFlip<Isa>) {}
 
   template <int Quad>
   PACKMUL_INLINE void elements(const std::byte* block, typename Isa::F32 (&out)[kQuad]) const {

@@ -5,25 +5,44 @@
 
 namespace packmul::detail::cpu {
 
+/// The bits of the magnitude that the greatest rounded value must stand for; if `Paired`, of half
+/// of it. As integers, magnitudes keep their order, and NaN is the greatest.
+template <class Isa, int Span, bool Paired>
+PACKMUL_INLINE uint32_t peak_of(const float* x) {
+  using F32 = typename Isa::F32;
+  using U32 = typename Isa::U32;
+  static constexpr uint8_t kNeighbours[]{4, 5, 6, 7, 0, 1, 2, 3, 12, 13, 14, 15, 8, 9, 10, 11};
+  U32 peaks{};
+  PACKMUL_UNROLLED for (int i = 0; i < Span / Isa::kWidth; ++i) {
+    F32 values = load_vector<F32>(x, i);
+    if constexpr (Paired) {
+      values /= 2;
+      const auto others = F32(Isa::shuffle(typename Isa::U8(values), Isa::repeat(kNeighbours)));
+      peaks = greater_of<Isa>(peaks, U32((values + others) * (127.0F / 128)) & kMagnitudeMask);
+    }
+    peaks = greater_of<Isa>(peaks, U32(values) & kMagnitudeMask);
+  }
+  const auto lanes = __builtin_bit_cast(std::array<uint32_t, Isa::kWidth>, peaks);
+  uint32_t peak = 0;
+#pragma GCC unroll 1
+  for (const uint32_t lane : lanes) peak = std::max(peak, lane);
+  return peak;
+}
+
 template <class Isa, int Span, bool Paired>
 void round_activations(const float* __restrict x, int64_t spans, std::byte* __restrict rounded) {
   constexpr uint32_t kSmallest = bits_of(1e-36F);  // 127 over anything less would overflow
-  for (int64_t span = 0; span < spans; ++span, x += Span, rounded += rounded_bytes(Span, Span)) {
-    uint32_t peak = 0;  // as integers, magnitudes keep their order, and NaN is the greatest
-#pragma GCC unroll 1
-    for (int i = 0; i < Span; ++i) peak = std::max(peak, bits_of(x[i]) & kMagnitudeMask);
+  constexpr float kReach = Paired ? 63.5F : 127;
+  constexpr int64_t kBytes = rounded_bytes(Span, Span);
+  // In two passes, whose steps are short enough to overlap. Between them, `sum` holds the inverse.
+  for (int64_t span = 0; span < spans; ++span) {
+    const uint32_t peak = peak_of<Isa, Span, Paired>(x + span * Span);
     const float amax = from_bits(std::max(peak, kSmallest));
-    float step = amax / 127;
-    float inverse = 127 / amax;
-    if constexpr (Paired) {
-      uint32_t mean = 0;
-#pragma GCC unroll 1
-      for (int i = 0; i < Span / 2; ++i) {
-        mean = std::max(mean, bits_of(x[2 * i] / 2 + x[2 * i + 1] / 2) & kMagnitudeMask);
-      }
-      step = std::max(step, from_bits(mean) / 64);
-      inverse = 1 / step;
-    }
+    const float scale = peak >= kInfinityBits ? kNaN : peak == 0 ? 0 : amax / kReach;
+    store(rounded + span * kBytes, 0, SpanHeader{scale, kReach / amax});
+  }
+  for (int64_t span = 0; span < spans; ++span, x += Span, rounded += kBytes) {
+    const auto [scale, inverse] = load<SpanHeader>(rounded);
     auto* values = reinterpret_cast<int8_t*>(rounded + sizeof(SpanHeader));
     int sum = 0;
 #pragma GCC unroll 1
@@ -32,7 +51,6 @@ void round_activations(const float* __restrict x, int64_t spans, std::byte* __re
       values[i] = static_cast<int8_t>(value);
       sum += value;
     }
-    const float scale = peak >= kInfinityBits ? kNaN : peak == 0 ? 0 : step;
     store(rounded, 0, SpanHeader{scale, scale * static_cast<float>(sum)});
   }
 }

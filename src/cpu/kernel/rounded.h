@@ -9,6 +9,23 @@
 
 namespace packmul::detail::cpu {
 
+/// Squared errors are counted in twelfths of a squared step, so that a rounded weight brings one. A
+/// level may bring this much of its square: paired activations err by 0.8%, and the two together
+/// must stay under 1.2%. What is over that is its *excess*.
+inline constexpr float kShareOfSquare = 12 * 0.0085F * 0.0085F;
+
+/// The excess of each sixteenth of a minifloat's table of levels, as bytes that sum without
+/// overflow.
+constexpr std::array<uint8_t, 16> minifloat_excesses(int fraction_bits) {
+  std::array<uint8_t, 16> excesses{};
+  for (int i = 0; i < 16; ++i) {
+    const float level = 4 * Minifloat{3, fraction_bits}.decode((4 * i + 1) << fraction_bits >> 3);
+    const float excess = (i / 2 <= fraction_bits ? 1.0F : 0.0F) - level * level * kShareOfSquare;
+    excesses.at(i) = static_cast<uint8_t>(std::max(static_cast<int>(excess + 16.5F) - 16, -7));
+  }
+  return excesses;
+}
+
 /// A chunk of one panel while it is rounded.
 template <class Isa, int Span>
 class RoundedChunk {
@@ -19,20 +36,15 @@ class RoundedChunk {
 
   PACKMUL_INLINE RoundedChunk(std::byte* tile, SpanScales* scales) : tile_(tile), scales_(scales) {}
 
-  /// `levels` are signed bytes.
   PACKMUL_INLINE void set_levels(int64_t span, int quad, int part, U8 levels) {
-    constexpr auto kFlip = static_cast<uint8_t>(kPairedZero - Isa::level_bias(kPairedTop));
-    store_vector(tile_ + (span * kQuads + quad) * kLineBytes, part, levels ^ kFlip);
+    store_vector(tile_ + (span * kQuads + quad) * kLineBytes, part, levels);
   }
 
-  /// `squares` is the sum of the levels' squares, and `inexact` counts those that were rounded.
-  PACKMUL_INLINE void set_scale(int64_t span, int part, F32 scale, F32 squares, F32 inexact) {
-    // Paired activations bring 0.8%, and the two together must stay under 1.2%.
-    constexpr float kMostError = 0.0085F;
+  PACKMUL_INLINE void set_scale(int64_t span, int part, F32 scale, F32 excess) {
     constexpr auto kShift = static_cast<float>(Isa::level_bias(kPairedTop) - kPairedZero);
     store_vector(&scales_[span].scale, part, scale);
     store_vector(&scales_[span].offset, part, scale * kShift);
-    excess_[span][part] = inexact - squares * (12 * kMostError * kMostError);
+    excess_[span][part] = excess;
     largest_[part] =
         greater_of<Isa>(F32(typename Isa::U32(scale) & kMagnitudeMask), largest_[part]);
   }
@@ -65,15 +77,14 @@ template <class Isa, class Decoder, int Span>
 unsigned round_minifloats(const Weights& weights, std::byte* tile, SpanScales* scales) {
   using F32 = typename Isa::F32;
   using I32 = typename Isa::I32;
-  using I8 = typename Isa::I8;
   using U8 = typename Isa::U8;
-  constexpr Minifloat kType = Decoder::kType;
+  static constexpr Minifloat kType = Decoder::kType;
   constexpr int kQuads = Span / kQuad;
   constexpr int kStep = std::max(Span, kBlock);
   constexpr uint8_t kBinade = 1 << kType.fraction_bits;
   constexpr uint8_t kExponent = Decoder::kSign - kBinade;
   constexpr uint8_t kLastBinade = 7 * kBinade;
-  constexpr auto kFirstExact = static_cast<int8_t>((kType.fraction_bits + 1) * kBinade);
+  static constexpr auto kExcesses = minifloat_excesses(kType.fraction_bits);
   constexpr int kFirstSpecial = kType.exponent_bits == 5 ? 0x7C : kE4M3NaN;
   static constexpr uint8_t kSwaps[2][16]{{1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14},
                                          {2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13}};
@@ -101,26 +112,22 @@ unsigned round_minifloats(const Weights& weights, std::byte* tile, SpanScales* s
       }
       floor = Isa::subtract_to_zero(peak & kExponent, U8{} + kLastBinade);
     }
-    using Squares = typename Isa::template Dot<120, kQuads>;
-    Squares squares;
-    U8 inexact{};
+    U8 excess{};
     unroll<kQuads>([&](auto quad) PACKMUL_INLINE_LAMBDA {
       Decoder::template prefetch<(first_quad + quad) % kQuadsPerBlock>(block_of(quad));
       const U8 codes = codes_of(quad);
       const U8 indices = Isa::subtract_to_zero(codes & Decoder::kMagnitude, floor);
-      const U8 magnitudes = decoder.magnitudes[indices];
-      inexact = I8(indices) < kFirstExact ? inexact + 1 : inexact;
-      squares.template add<quad>(Squares::operand(magnitudes), I32(magnitudes));
-      chunk.set_levels(span, quad, part, Decoder::signed_like(codes, magnitudes));
+      const U8 sixteenths = U8(typename Isa::U16(indices) >> (kType.fraction_bits - 1)) & 15;
+      excess += Isa::shuffle(Isa::repeat(kExcesses.data()), sixteenths);
+      chunk.set_levels(span, quad, part, Decoder::signed_like(codes, decoder.magnitudes[indices]));
     });
-    using Count = typename Isa::template Dot<120, 1>;
-    Count count;
-    count.template add<0>(Count::operand(inexact), I32(U8{} + 1));
+    using Sum = typename Isa::template Dot<1, 1>;
+    Sum sum;
+    sum.template add<0>(Sum::operand(U8{} + 1), I32(excess));
     const I32 exponent = (I32(floor) & 255) / kBinade + 128 - kType.bias();
     const auto unit = F32(exponent << 23 | ((I32(peak) & 255) >= kFirstSpecial));
     chunk.set_scale(span, part, load_vector<F32>(&stored[span].scale, part) * unit,
-                    __builtin_convertvector(squares.total(), F32),
-                    __builtin_convertvector(count.total(), F32));
+                    __builtin_convertvector(sum.total(), F32));
   };
 
   const std::byte* block = weights.lines;
@@ -168,10 +175,10 @@ unsigned round_floats(const Weights& weights, std::byte* tile, SpanScales* scale
           levels |= (U32(level + kWhole) & 255) << 8 * i;
         }
         squares += own;
-        chunk.set_levels(span, quad, part, typename Isa::U8(levels));
+        chunk.set_levels(span, quad, part, typename Isa::U8(levels) ^ kPairedFlip<Isa>);
       }
       const auto scale = F32((U32(amax / kReach) & (peak != 0)) | (peak >= kInfinityBits));
-      chunk.set_scale(span, part, scale, squares, splat<Isa>(Span));
+      chunk.set_scale(span, part, scale, Span - squares * kShareOfSquare);
     }
   }
   return chunk.coarse_rows(spans);

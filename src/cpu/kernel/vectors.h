@@ -17,7 +17,6 @@ struct Vectors {
   typedef uint32_t U32 __attribute__((vector_size(Bytes)));
   typedef int16_t I16 __attribute__((vector_size(Bytes)));
   typedef uint16_t U16 __attribute__((vector_size(Bytes)));
-  typedef int8_t I8 __attribute__((vector_size(Bytes)));
   typedef uint8_t U8 __attribute__((vector_size(Bytes)));
   // NOLINTEND(modernize-use-using)
 

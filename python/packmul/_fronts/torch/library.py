@@ -4,7 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.compiler import is_compiling
 
 _LIBRARY = torch.library.Library("packmul", "DEF")
 
@@ -37,22 +44,19 @@ def define(
 def needs_dispatch(x: Tensor, other: Tensor | None) -> bool:
     """Whether anything is watching. If not, skipping the dispatcher saves microseconds."""
     return (
-        torch.compiler.is_compiling()
+        is_compiling()
         or type(x) is not Tensor
         or x.is_meta
-        or (
-            torch.is_grad_enabled()
-            and (x.requires_grad or (other is not None and other.requires_grad))
-        )
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
+        or (is_grad_enabled() and (x.requires_grad or (other is not None and other.requires_grad)))
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
     )
 
 
 def under_autocast(x: Tensor) -> Tensor:
     """Cast an activation as autocast would for PyTorch's own products."""
-    if not torch._C._is_any_autocast_enabled() and not x.is_mps:  # which that leaves out
+    if not _is_any_autocast_enabled() and not x.is_mps:  # which that leaves out
         return x
     kind = "cpu" if x.is_cpu or x.is_meta else x.device.type
     if torch.is_autocast_enabled(kind) and x.is_floating_point():

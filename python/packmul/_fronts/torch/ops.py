@@ -7,23 +7,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.autograd import forward_ad
 
 from packmul import _core
 from packmul._dtypes import to_core
-from packmul._fronts.torch import direct, recordings
+from packmul._fronts.torch import recordings
 from packmul._fronts.torch.arrays import from_numpy, to_numpy
 from packmul._fronts.torch.devices import runner_for
 from packmul._fronts.torch.library import define, needs_dispatch, under_autocast
 from packmul._shapes import parse_spec
 
+_linear_directly = _core.Exchange(getattr(Tensor, "__dlpack_c_exchange_api__", None)).linear
+
 
 def linear(
     x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str, grad_precision: str
 ) -> Tensor:
-    x = under_autocast(x)
     if needs_dispatch(x, bias):
-        return _linear_op(x, storage, spec, bias, precision, grad_precision)
-    return _linear(x, storage, spec, bias, precision)
+        return _linear_op(under_autocast(x), storage, spec, bias, precision, grad_precision)
+    # DLPack does not show that a tensor is lazily negated.
+    if x.is_cpu and not (
+        _is_any_autocast_enabled()
+        or x.is_neg()
+        or (bias is not None and bias.is_neg())
+        or forward_ad._current_level >= 0
+    ):
+        out: Tensor | None = _linear_directly(x, parse_spec(spec), storage, bias, precision)
+        if out is not None:
+            return out
+    return _linear(under_autocast(x), storage, spec, bias, precision)
 
 
 def matmul(x: Tensor, storage: Tensor, spec: str, precision: str) -> Tensor:
@@ -76,8 +89,6 @@ def _linear_result(x: Tensor, storage: Tensor, spec: str, *_: object) -> Tensor:
 def _linear(
     x: Tensor, storage: Tensor, spec: str, bias: Tensor | None, precision: str, *_: object
 ) -> Tensor:
-    if x.is_cpu and (out := direct.linear(x, storage, spec, bias, precision)) is not None:
-        return out
     key = recordings.key_of(x, storage, spec, bias, precision) if x.is_cuda else None
     if key is not None and (recorded := recordings.known.get(key)) is not None:
         return recorded.run(x, storage, bias, x.new_empty(*recorded.shape))
