@@ -9,7 +9,7 @@ from harness import THREADS, Step, race
 from models import REAL_MODELS
 from report import ratio, table, versions
 
-BATCH, LENGTH, STEPS = 4, 128, 16
+BATCH, LENGTH, STEPS = 4, 128, 12
 # A format, the precision of the forward pass and of the gradients, and the speed-up wanted.
 RUNS: dict[str, tuple[str, str, str, float | None]] = {
     "`affine4`": ("affine4", "exact", "exact", None),

@@ -67,7 +67,13 @@ def test_the_plan_says_what_runs_and_why():
 
     assert plan("nf4") == packmul.Plan(packmul.available_isas()[0], "int8_tile", "fast", "")
     assert plan("nf4", 101, None).precision == "fast"
-    for slow in (plan("dynamic8"), plan("affine4", group_size=7), plan("nf4", op="matmul")):
+    assert plan("fp8_e4m3") == plan("mxfp6_e3m2") == plan("nf4")
+    assert plan("dynamic8", op="matmul").kernel == "int8_transposed_tile"
+    for slow in (
+        plan("dynamic8"),
+        plan("affine4", group_size=7),
+        plan("fp8_e4m3", 101, None, group_size=64),
+    ):
         assert slow.precision == "exact"
         assert slow.note
     packmul.set_isa("portable")
