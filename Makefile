@@ -94,7 +94,7 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-%: requirements/%.txt | $(VENV)/pyvenv.cfg
-	python -m pip install --quiet -r $<
+	python -m pip install --quiet --no-compile -r $<
 	touch $@
 
 # An editable install, whose build folder also serves the C++ tests and clang-tidy.

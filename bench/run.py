@@ -12,6 +12,7 @@ from pathlib import Path
 import decoding
 import grouped
 import harness
+import in_jax
 import matches
 import models
 import packmul
@@ -46,6 +47,7 @@ SUITES: dict[str, Callable[[], str]] = {
     "perplexity": models.perplexity,
     "quantize": quantizing.against_peers,
     "grouped": grouped.against_torch,
+    "jax": in_jax.against_ragged_dot,
     "lora": training.lora,
     "size": size.large_checkpoints,
     "search-errors": quality.weight_errors,

@@ -4,7 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS arrays.cpp calibration.cpp decoder.cpp exchange.cpp
-                    gpu.cpp gpu_probes.cpp model.cpp module.cpp)
+                    gpu.cpp gpu_probes.cpp model.cpp module.cpp xla/call.cpp
+                    xla/handlers.cpp xla/operations.cpp)
 packmul_internal(_core)
 target_link_libraries(_core PRIVATE packmul)
 install(TARGETS _core LIBRARY DESTINATION packmul COMPONENT python)

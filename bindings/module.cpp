@@ -21,6 +21,7 @@
 #include "packmul/packmul.h"
 #include "spec.h"
 #include "tensor/concatenation.h"
+#include "xla/handlers.h"
 
 namespace packmul::bindings {
 namespace {
@@ -51,6 +52,7 @@ void bind_descriptions(nb::module_& m) {
       .def(nb::init<std::string_view>(), "text"_a)
       .def_prop_ro("format", [](const TensorSpec& s) { return fields(s).format->name; })
       .def_prop_ro("shape", &TensorSpec::shape)
+      .def_prop_ro("nbytes", &TensorSpec::nbytes)
       .def_prop_ro("dtype", [](const TensorSpec& s) { return name_of(fields(s).dtype); })
       .def_prop_ro("group_size", [](const TensorSpec& s) { return fields(s).group_size; })
       .def_prop_ro("axis", [](const TensorSpec& s) { return fields(s).axis; })
@@ -92,7 +94,20 @@ void bind_quantizing(nb::module_& m) {
                                 zero_point};
           },
           "group_size"_a.none(), "axis"_a.none(), "method"_a, "double_quant"_a, "scale_rule"_a,
-          "rounding"_a, "tensor_scale"_a.none(), "scale_dtype"_a.none(), "zero_point"_a);
+          "rounding"_a, "tensor_scale"_a.none(), "scale_dtype"_a.none(), "zero_point"_a)
+      .def("settings", [](const QuantizeOptions& options) {
+        nb::dict all;
+        all["group_size"] = options.group_size;
+        all["axis"] = options.axis;
+        all["method"] = options.method;
+        all["double_quant"] = options.double_quant;
+        all["scale_rule"] = options.scale_rule;
+        all["rounding"] = options.rounding;
+        all["tensor_scale"] = options.tensor_scale;
+        all["scale_dtype"] = options.scale_dtype ? name_of(*options.scale_dtype) : "";
+        all["zero_point"] = options.zero_point;
+        return all;
+      });
   m.def(
       "quantize",
       [](const Input& w, std::string_view format, const QuantizeOptions& options) {
@@ -317,4 +332,5 @@ NB_MODULE(_core, m) {
   bind_runtime(m);
   bind_gpu(m);
   bind_gpu_probes(m);
+  bind_xla(m);
 }

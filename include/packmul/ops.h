@@ -13,7 +13,7 @@ namespace packmul {
 
 enum class Precision : uint8_t {
   kExact,  ///< Activations stay in float.
-  kFast,   ///< Activations, and a table, may be rounded to 8 bits.
+  kFast,   ///< Activations and weights may be rounded to 8 bits.
 };
 
 /// Decodes in float32 and narrows once, saturating, to the float type of `out`.

@@ -18,6 +18,7 @@ from packmul._runtime import (
 from packmul._tensor import QuantizedTensor, from_tensors
 
 if TYPE_CHECKING:
+    from packmul import jax as jax
     from packmul import nn as nn
     from packmul._hf.config import PackmulConfig as PackmulConfig
     from packmul._hf.generation import explain as explain
@@ -62,6 +63,8 @@ def __getattr__(name: str) -> Any:
         return _import_module("packmul._hf.generation").explain
     if name == "nn":
         return _extras.load("packmul.nn", needs="torch", purpose="packmul.nn")
+    if name == "jax":
+        return _import_module("packmul.jax")
     if name == "quantize_model":
         return _extras.load(
             "packmul._model", needs="torch", purpose=f"packmul.{name}"
@@ -80,4 +83,6 @@ _extras.import_after("transformers.quantizers.auto", "packmul._hf.quantizer")
 _extras.import_after("transformers.generation.utils", "packmul._hf.generation")
 _extras.import_after("transformers.modeling_utils", "packmul._hf.methods")
 _extras.import_after("accelerate.hooks", "packmul._torch.offloading")
+_extras.import_after("accelerate.accelerator", "packmul._torch.accelerate_fsdp")
+_extras.import_after("torch.distributed.fsdp", "packmul._torch.fsdp")
 _extras.import_after("peft", "packmul._peft")

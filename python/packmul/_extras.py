@@ -12,6 +12,7 @@ _PACKAGES = {
     "torch": ["torch"],
     "transformers": ["torch", "transformers"],
     "peft": ["peft"],
+    "jax": ["jax"],
     "serve": ["fastapi", "uvicorn"],
     "plot": ["matplotlib"],
 }

@@ -54,7 +54,7 @@ def gmm(
     dtype = None if out_dtype is None else float_name(out_dtype, "gmm: out_dtype")
     gradient = (grad_format or lhs_format or "float").lower()
     formats = (lhs_format, rhs_format, None if gradient == "float" else gradient)
-    offset = operator.index(group_offset)
+    offset = front_of(lhs).index(group_offset)
     options = GmmOptions(
         spec, bool(transpose_rhs), offset, *formats, precision, dtype, grad_precision=grad_precision
     )
@@ -109,7 +109,7 @@ def tgmm(
     """
     dtype = None if out_dtype is None else float_name(out_dtype, "tgmm: out_dtype")
     count = None if num_actual_groups is None else operator.index(num_actual_groups)
-    options = TgmmOptions(operator.index(group_offset), count, dtype)
+    options = TgmmOptions(front_of(lhs).index(group_offset), count, dtype)
     return front_of(lhs).tgmm(*_operands("tgmm", lhs, rhs, group_sizes, existing_out), options)
 
 

@@ -17,6 +17,10 @@ class FakeOptions(NamedTuple):
     tensor_scale: float | None
     role: str
 
+    def passes_gradient(self) -> bool:
+        """Whether it goes straight through."""
+        return self.method is None or self.method.lower() != "brevitas"
+
     def for_core(self) -> _core.Options:
         return make_options(
             self.group_size,
@@ -38,6 +42,15 @@ class GmmOptions(NamedTuple):
     out_dtype: str | None = None
     counted: bool = False  # packmul counted the group sizes itself, so they need no check
     grad_precision: str = "exact"
+
+    def for_gradient(self, lhs_dtype: str) -> "GmmOptions":
+        """Those of the product that gives the gradient of `lhs`."""
+        return self._replace(
+            transpose_rhs=not self.transpose_rhs,
+            lhs_format=self.grad_format,
+            precision=self.grad_precision,
+            out_dtype=lhs_dtype,
+        )
 
     def rhs_shape(self, stored: Any) -> Any:
         return parse_spec(self.spec).shape if self.spec else stored

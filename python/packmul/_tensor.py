@@ -20,6 +20,7 @@ class QuantizedTensor:
     """An immutable tensor of codes and scales. `quantize` and `from_tensors` make one.
 
     Its methods return the kind of array, NumPy or PyTorch, that it was made from, on its device.
+    One that JAX holds returns NumPy's.
     """
 
     __slots__ = ("_spec", "_storage")
@@ -68,6 +69,8 @@ class QuantizedTensor:
     def to(self, device: object) -> QuantizedTensor:
         """This tensor on "cpu", "cuda" or "mps". On a GPU it is PyTorch's, and stays so."""
         storage, front = self._storage, front_of(self._storage)
+        if front is NUMPY and not front.owns(storage):  # JAX's, on any of its devices
+            return QuantizedTensor(self._spec, np.asarray(storage)).to(device)
         if front.is_on_host(storage) and str(device).partition(":")[0] == "cpu":
             return self
         if front is NUMPY:

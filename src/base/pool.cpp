@@ -6,8 +6,9 @@
 
 namespace packmul::detail {
 
-void Pool::run(void (*body)(void*), void* data, int threads) {
-  const std::unique_lock caller(caller_, std::try_to_lock);
+void Pool::run(void (*body)(void*), void* data, int threads, bool waits) {
+  const auto caller =
+      waits ? std::unique_lock(caller_) : std::unique_lock(caller_, std::try_to_lock);
   if (!caller) {
     body(data);
     return;

@@ -16,8 +16,8 @@ class Pool {
  public:
   /// Calls `body(data)` on this thread and on up to `threads - 1` others. A worker that wakes
   /// after this thread has finished is not waited for, so any one call must be able to do all of
-  /// the work. While another caller has the pool, this thread does.
-  void run(void (*body)(void*), void* data, int threads);
+  /// the work. While another caller has the pool, this thread does, unless it `waits`.
+  void run(void (*body)(void*), void* data, int threads, bool waits);
 
  private:
   enum class State : uint8_t { kIdle, kInvited, kWorking };

@@ -47,6 +47,7 @@ int& own_cores() {
 }
 
 thread_local Polling* polling = nullptr;
+thread_local bool takes_turns = false;
 
 // Where the loops that this thread starts will run.
 enum class Venue : uint8_t { kPool, kOwnCrew, kHere };
@@ -108,6 +109,10 @@ void Polling::poll_if_due() {
   polling->last_ = std::chrono::steady_clock::now();
 }
 
+TakingTurns::TakingTurns() : before_(std::exchange(takes_turns, true)) {}
+
+TakingTurns::~TakingTurns() { takes_turns = before_; }
+
 void share_threads(OpenMp runtime) {
   state().omp_max_threads = runtime.max_threads;
   if (!state().forked) state().omp_parallel = runtime.parallel;
@@ -138,7 +143,7 @@ void run_with_crew(int threads, void (*body)(const void*), const void* context) 
   if (parallel != nullptr) {
     parallel(&Entry::join, &entry, crew_size, 0);
   } else {
-    state().pool->run(&Entry::join, &entry, crew_size);
+    state().pool->run(&Entry::join, &entry, crew_size, takes_turns);
   }
   if (entry.error) std::rethrow_exception(entry.error);
 }

@@ -37,6 +37,19 @@ class Polling {
   Polling* outer_;
 };
 
+/// A loop that finds our pool in use runs alone on its thread. While this lives, the loops of the
+/// thread that made it wait for the pool instead.
+class TakingTurns {
+ public:
+  TakingTurns();
+  TakingTurns(const TakingTurns&) = delete;
+  TakingTurns& operator=(const TakingTurns&) = delete;
+  ~TakingTurns();
+
+ private:
+  bool before_;
+};
+
 /// The threads that a loop started here would have. Unlike `get_num_threads`, this does not ask
 /// the system again, so it costs nothing.
 int thread_count();

@@ -1,9 +1,12 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 import packmul
 from packmul._cli.main import main
 
+os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

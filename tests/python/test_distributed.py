@@ -65,6 +65,11 @@ def check_expert_parallel(rank, folder):
     torch.testing.assert_close(
         logits(shared, ids), logits(whole)[rank : rank + 1], rtol=0, atol=1e-4
     )
+    adapter, state = Path(os.environ["SCRATCH"]) / "adapter", packmul.nn.gather_adapters(shared)
+    shared.save_pretrained(adapter / str(rank), state_dict=state)
+    alone = peft.PeftModel.from_pretrained(load_exact(folder), adapter / str(rank))
+    assert torch.equal(logits(alone), logits(whole))
+
     whole(IDS, labels=IDS).loss.backward()
     wrapped = packmul.nn.data_parallel(shared)
     wrapped(ids, labels=ids).loss.backward()

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -79,6 +80,11 @@ def test_examples_run(page, tmp_path, monkeypatch, cli, one_process_group):
         monkeypatch.setattr("packmul._cli.rewrite.CALIBRATION_TOKENS", 256)
 
     names = given(str(model))
+    if page.stem == "jax":
+        names = {
+            name: np.asarray(each) if torch.is_tensor(each) else each
+            for name, each in names.items()
+        }
     for language, code in examples(page, "python", "sh"):
         code = code.replace(HUB_MODEL, str(model))
         if language == "python":
@@ -117,7 +123,7 @@ def test_the_reference_has_every_flag_and_public_name():
         for flag in set(command._option_string_actions) - {"-h", "--help"}:
             assert re.search(rf"`{flag}[` ]", page), flag
     manual = "".join(page.read_text() for page in PAGES.values())
-    for name in (*packmul.__all__, *packmul.nn.__all__):
+    for name in (*packmul.__all__, *packmul.nn.__all__, *packmul.jax.__all__):
         assert re.search(rf"[`.]{name}\b", manual), name
 
 

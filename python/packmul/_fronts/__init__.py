@@ -14,8 +14,15 @@ def torch_front() -> Front:
     return front
 
 
+def jax_front() -> Front:
+    from packmul._fronts.jax import front
+
+    return front
+
+
 # A library, the name of its array type, and what imports its front.
-_FRONTS = (("torch", "Tensor", torch_front),)
+# JAX's arrays that have values go to NumPy's, as DLPack arrays. `packmul.jax` traces them first.
+_FRONTS = (("torch", "Tensor", torch_front), ("jax.core", "Tracer", jax_front))
 
 
 def front_of(array: object) -> Front:

@@ -1,5 +1,6 @@
 """The front for NumPy, and for any other array on the CPU that has DLPack."""
 
+import operator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ from packmul._shapes import parse_spec
 _Array: TypeAlias = NDArray[Any]
 
 dtype_named = named
+index = operator.index
 
 
 def owns(array: object) -> bool:

@@ -13,7 +13,7 @@ from packmul import _core
 from packmul._blueprints.blueprint import Blueprint
 from packmul._blueprints.settings import UnsupportedError
 from packmul._torch.layers import Embedding, Linear
-from packmul._torch.module import PackedModule
+from packmul._torch.module import PackedModule, is_sharded
 from packmul._torch.parameter import PackedParameter
 
 # Where a stock model's code comes from, with the decorators that Transformers puts on it.
@@ -35,6 +35,8 @@ def borrow(model: Any) -> Borrowed:
     """This is done for each call, as anything about a model can change between two."""
     modules = dict(model.named_modules(remove_duplicate=False))
     packed = [m for m in modules.values() if isinstance(m, PackedModule) and m._packed_parameters()]
+    if is_sharded(model):
+        raise UnsupportedError("FSDP has sharded the model")
     if not packed:
         raise UnsupportedError("the model has no packed weights")
     if any(type(module).__module__.startswith("peft.") for module in modules.values()):

@@ -9,7 +9,7 @@ import torch
 
 from packmul._files.stores.safetensors import SHARD_BYTES
 from packmul._torch.experts import Experts
-from packmul._torch.module import uncopied
+from packmul._torch.module import is_sharded, uncopied
 from packmul._torch.parameter import PackedParameter
 from packmul._torch.qat import FakeQuantize
 
@@ -22,6 +22,11 @@ def portable_state_dict(model: torch.nn.Module) -> dict[str, Any]:
     """
     if any(isinstance(module, Experts) and module.share for module in model.modules()):
         raise ValueError("this process holds only some of the experts, so it can't save the model")
+    if is_sharded(model):
+        raise ValueError(
+            "this process holds only a share of each weight; give save_pretrained a whole "
+            "state_dict, or use torch.distributed.checkpoint"
+        )
     if left := [name for name, module in model.named_modules() if isinstance(module, FakeQuantize)]:
         raise ValueError(f"a checkpoint can't record fake quantization, as in {left[0]}")
     with uncopied():

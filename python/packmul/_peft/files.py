@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from peft.utils import save_and_load
 
-from packmul._torch.module import packed_parameters
+from packmul._torch.module import holds_packed
 from packmul._torch.parameter import PackedParameter
 
 _name_to_save = save_and_load.get_embedding_layer_name
@@ -16,7 +16,7 @@ _check_keys = save_and_load._find_mismatched_keys
 @functools.wraps(_name_to_save)
 def _name_unless_packed(model: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
     """A packed weight can't have been trained, and would keep the adapter off the float model."""
-    if layer is not None and packed_parameters(getattr(layer, "base_layer", layer)):
+    if layer is not None and holds_packed(getattr(layer, "base_layer", layer)):
         return None
     return _name_to_save(model, layer, *args, **kwargs)
 

@@ -8,6 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from packmul._torch.module import uncopied
+from packmul._torch.parameter import PackedParameter
+
 
 class ExpertShare:
     """Which consecutive experts of a layer each process of a group holds."""
@@ -42,6 +45,11 @@ class ExpertShare:
         returned: Tensor = _Exchange.apply(rows, received, sent, self.group)
         return returned
 
+    def gather(self, own: Tensor) -> Tensor:
+        """Joins what each process has for its experts, along the first axis."""
+        copies = torch.cat([own] * self.size)
+        return _exchange(copies, [len(own)] * self.size, self.counts, self.group)
+
     @staticmethod
     def check_intact(weights: Iterable[Tensor]) -> None:
         if any(weight._version for weight in weights):
@@ -75,14 +83,40 @@ def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
     Its gradient already sums over every process's tokens, and is divided by their number so that
     it is a mean like the others.
     """
-    own: dict[str, tuple[nn.Parameter, int]] = {}
-    for path, module in model.named_modules():
-        layer: Any = module.get_base_layer() if hasattr(module, "base_layer") else module
-        if isinstance(share := getattr(layer, "share", None), ExpertShare):
-            own |= {name: (p, share.size) for name, p in module.named_parameters(path)}
-    for parameter, size in own.values():
+    own = _own_parameters(model)
+    for parameter, share in own.values():
         if parameter.requires_grad:
-            parameter.register_hook(lambda grad, size=size: grad / size)
+            parameter.register_hook(lambda grad, size=share.size: grad / size)
     wrapper = nn.parallel.DistributedDataParallel
     wrapper._set_params_and_buffers_to_ignore_for_model(model, list(own))
     return wrapper(model, **options)
+
+
+def gather_adapters(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict for PEFT's `save_pretrained`, with every process's experts in its adapters.
+
+    All the processes of `expert_parallel` must call it together, and each gets the whole of it.
+    """
+    with uncopied():
+        state = {k: v for k, v in model.state_dict().items() if not isinstance(v, PackedParameter)}
+    for name, (parameter, share) in _own_parameters(model).items():
+        held = share.own.stop - share.own.start
+        # PEFT has each expert's rows of A together, and the columns of B rank by rank.
+        if ".lora_A." in name:
+            state[name] = share.gather(parameter.detach().unflatten(0, (held, -1))).flatten(0, 1)
+        elif ".lora_B." in name:
+            whole = share.gather(parameter.detach().unflatten(1, (-1, held)).permute(2, 0, 1))
+            state[name] = whole.permute(1, 2, 0).flatten(1).contiguous()
+        elif parameter.requires_grad:
+            raise ValueError(f"gather_adapters takes only LoRA on experts, but {name} is trained")
+    return state
+
+
+def _own_parameters(model: nn.Module) -> dict[str, tuple[nn.Parameter, ExpertShare]]:
+    """Those that belong to this process's experts alone, by name."""
+    own = {}
+    for path, module in model.named_modules():
+        layer: Any = module.get_base_layer() if hasattr(module, "base_layer") else module
+        if isinstance(share := getattr(layer, "share", None), ExpertShare):
+            own |= {name: (p, share) for name, p in module.named_parameters(path)}
+    return own

@@ -87,7 +87,7 @@ class Linear(_PackedLayer, nn.Linear):
         return not issubclass(self._float_class, nn.Linear)
 
     def _is_turned(self) -> bool:
-        return self._was_conv1d() and not isinstance(self.weight, PackedParameter)
+        return self._was_conv1d() and not self._packed_names()
 
     def _unpack(self, decoded: dict[Any, nn.Parameter]) -> None:
         turned = self._was_conv1d()

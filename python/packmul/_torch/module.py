@@ -7,7 +7,8 @@ its own `forward`, its other parameters and its hooks, and whatever refers to it
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 from torch import nn
@@ -18,6 +19,7 @@ from packmul._recipe import check_precision
 from packmul._tensor import from_tensors
 from packmul._torch import broadcasts as _installed  # noqa: F401
 from packmul._torch.parameter import PackedParameter
+from packmul._torch.shards import Sharded
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -38,6 +40,13 @@ def uncopied() -> Iterator[None]:
         _uncopied.reset(token)
 
 
+class _AnyEntry:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+
 class PackedModule(nn.Module):
     """A module whose state dict holds its packed parameters in the portable layout."""
 
@@ -49,9 +58,14 @@ class PackedModule(nn.Module):
 
     precision: str | None = None
     grad_precision: str = "exact"
+    # The packed weights that FSDP has. Between its gathers, such a parameter is a share of bytes.
+    _sharded: Mapping[str, Sharded] = MappingProxyType({})
+    _entries = _AnyEntry()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "precision":
+        if name in self._sharded and type(value) is nn.Parameter:
+            value = self._sharded[name].gathered(value)
+        elif name == "precision":
             check_precision(value)
         elif name == "grad_precision":
             precision_named(value, name)
@@ -71,6 +85,14 @@ class PackedModule(nn.Module):
     def _packed_parameters(self) -> dict[str, PackedParameter]:
         return {n: p for n, p in self._parameters.items() if isinstance(p, PackedParameter)}
 
+    def _packed_names(self) -> list[str]:
+        packed = self._packed_parameters()
+        return [name for name in self._parameters if name in packed or name in self._sharded]
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """`torch.distributed.checkpoint` follows each key as attributes, such as `weight.scales`."""
+        return dict.fromkeys(self._packed_names(), "_entries")
+
     def _weight(self, name: str) -> Any:
         """As an attribute a parameter takes microseconds to find, but a replica has only that."""
         return self._parameters[name] if name in self._parameters else getattr(self, name)
@@ -81,6 +103,8 @@ class PackedModule(nn.Module):
 
     def _unpack(self, decoded: dict[Any, nn.Parameter]) -> None:
         """Those that share `decoded` stay tied."""
+        if self._sharded:
+            raise ValueError("a module that FSDP has sharded can't become a float module")
         for name, parameter in self._packed_parameters().items():
             if parameter not in decoded:
                 decoded[parameter] = parameter.to_float()
@@ -90,9 +114,10 @@ class PackedModule(nn.Module):
             vars(self).pop(name, None)
 
     @contextlib.contextmanager
-    def _hiding_packed(self) -> Iterator[dict[str, PackedParameter]]:
+    def _hiding(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:
         """For PyTorch's methods, which then see only the other parameters."""
-        everything, packed = self._parameters, self._packed_parameters()
+        everything = self._parameters
+        packed = {name: everything[name] for name in names}
         self._parameters = {n: p for n, p in everything.items() if n not in packed}
         try:
             yield packed
@@ -101,21 +126,25 @@ class PackedModule(nn.Module):
             self._parameters = everything
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        with self._hiding_packed() as packed:
+        with self._hiding(self._packed_parameters()) as packed:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        for parameter in packed.values():
+        for parameter in (*packed.values(), *self._sharded.values()):
             parameter.convert(fn)
         return self
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        with self._hiding_packed() as packed:
+        with self._hiding(self._packed_names()) as packed:
             super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, parameter in packed.items():
-            as_it_is = _uncopied.get() or parameter.is_meta
             key = prefix + name
-            destination |= {key: parameter} if as_it_is else parameter.portable(key)
+            if _uncopied.get() or (parameter.is_meta and name not in self._sharded):
+                destination[key] = parameter
+            elif isinstance(parameter, PackedParameter):
+                destination |= parameter.portable(key)
+            else:
+                destination |= self._sharded[name].portable(key, parameter)
 
     def _load_from_state_dict(
         self,
@@ -128,15 +157,18 @@ class PackedModule(nn.Module):
         error_msgs: list[str],
     ) -> None:
         rest = dict(state_dict)
-        with self._hiding_packed() as packed:
+        with self._hiding(self._packed_names()) as packed:
             for name, parameter in packed.items():
                 key = prefix + name
                 own = [entry for entry in rest if entry == key or entry.startswith(key + ".")]
                 tensors = {"weight" + entry.removeprefix(key): rest.pop(entry) for entry in own}
-                if not tensors:
+                if "weight" not in tensors:
                     missing_keys.append(key)
                     continue
                 try:
+                    if name in self._sharded:
+                        self._sharded[name].load(tensors, parameter)
+                        continue
                     shape = parameter.quantized().shape
                     q = from_tensors("packmul", tensors, shape=shape)
                     assigns = local_metadata.get("assign_to_params_buffers")
@@ -221,6 +253,14 @@ def _shallow_copy(module: nn.Module) -> nn.Module:
 
 def packed_parameters(model: nn.Module) -> list[PackedParameter]:
     return [each for each in model.parameters() if isinstance(each, PackedParameter)]
+
+
+def holds_packed(model: nn.Module) -> bool:
+    return bool(packed_parameters(model)) or is_sharded(model)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(each, PackedModule) and each._sharded for each in model.modules())
 
 
 @contextlib.contextmanager

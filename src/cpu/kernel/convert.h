@@ -21,7 +21,8 @@ PACKMUL_INLINE typename Isa::F32 load_floats(const std::byte* array, int64_t par
     const auto codes = Isa::load_u8(array + part * Isa::kWidth);
     const auto magnitude = codes & 127;
     const auto normal = F32((magnitude << 20) + ((127 - kFloat8.bias()) << 23));
-    const F32 value = magnitude < 8 ? normal * 2 - kFloat8.smallest_normal() : normal;
+    const F32 subnormal = Isa::fma(normal, splat<Isa>(2), splat<Isa>(-kFloat8.smallest_normal()));
+    const F32 value = subnormal < normal ? subnormal : normal;
     return F32(typename Isa::I32(value) | (codes & 128) << 24 | (magnitude == kE4M3NaN));
   } else {
     return load_vector<F32>(array, part);

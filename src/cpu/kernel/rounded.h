@@ -53,18 +53,36 @@ class RoundedChunk {
   PACKMUL_INLINE unsigned coarse_rows(int64_t spans) const {
     unsigned rows = 0;
     for (int part = 0; part < Isa::kParts; ++part) {
-      const F32 inverse = 1 / largest_[part];  // or the squares could leave float's range
-      F32 total{};
-      for (int64_t span = 0; span < spans; ++span) {
-        const F32 share = load_vector<F32>(&scales_[span].scale, part) * inverse;
-        total += share * share * excess_[span][part];
-      }
-      rows |= Isa::lanes_set(total > 0) << part * Isa::kWidth;
+      rows |= Isa::lanes_set(total_excess(spans, part, largest_[part]) > 0) << part * Isa::kWidth;
     }
     return rows;
   }
 
+  /// Whether that of all the rows together is.
+  PACKMUL_INLINE bool is_coarse(int64_t spans) const {
+    const auto largest = __builtin_bit_cast(std::array<float, kLanes>, largest_);
+    float unit = 0;
+    for (const float each : largest) unit = std::max(unit, each);
+    float total = 0;
+    for (int part = 0; part < Isa::kParts; ++part) {
+      const F32 rows = total_excess(spans, part, splat<Isa>(unit));
+      for (int i = 0; i < Isa::kWidth; ++i) total += std::isnan(rows[i]) ? 0 : rows[i];
+    }
+    return total > 0;
+  }
+
  private:
+  // In squares of `unit`, or it could leave float's range.
+  PACKMUL_INLINE F32 total_excess(int64_t spans, int part, F32 unit) const {
+    const F32 inverse = 1 / unit;
+    F32 total{};
+    for (int64_t span = 0; span < spans; ++span) {
+      const F32 share = load_vector<F32>(&scales_[span].scale, part) * inverse;
+      total += share * share * excess_[span][part];
+    }
+    return total;
+  }
+
   std::byte* tile_;
   SpanScales* scales_;
   F32 largest_[Isa::kParts]{};
@@ -181,7 +199,8 @@ unsigned round_floats(const Weights& weights, std::byte* tile, SpanScales* scale
       chunk.set_scale(span, part, scale, Span - squares * kShareOfSquare);
     }
   }
-  return chunk.coarse_rows(spans);
+  // In SmolLM2, one row or another would be too coarse in a fifth of the tiles.
+  return chunk.is_coarse(spans) ? (1U << kLanes) - 1 : 0;
 }
 
 template <class Isa>

@@ -48,8 +48,7 @@ def _own_gradient(x: Tensor, grad: Tensor, *settings: Any) -> Tensor:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, *ctx.settings = inputs
-    method = FakeOptions(*ctx.settings).method
-    ctx.straight_through = method is None or method.lower() != "brevitas"
+    ctx.straight_through = FakeOptions(*ctx.settings).passes_gradient()
     if not ctx.straight_through:
         ctx.save_for_backward(x)
 

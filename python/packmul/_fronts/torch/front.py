@@ -1,5 +1,7 @@
 """The names that `Front` asks for."""
 
+from operator import index
+
 from packmul._fronts.torch.arrays import (
     dtype_named,
     from_integers,
@@ -21,6 +23,7 @@ __all__ = [
     "from_integers",
     "from_numpy",
     "gmm",
+    "index",
     "is_on_host",
     "linear",
     "matmul",

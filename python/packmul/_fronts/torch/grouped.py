@@ -85,13 +85,7 @@ def _gmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     first, count = options.group_offset, options.rhs_shape(rhs.shape)[0]
     by_lhs = by_rhs = by_existing = None
     if ctx.needs_input_grad[0]:
-        flipped = options._replace(
-            transpose_rhs=not options.transpose_rhs,
-            lhs_format=options.grad_format,
-            precision=options.grad_precision,
-            out_dtype=ctx.lhs_dtype,
-        )
-        by_lhs = _gmm_op(grad, rhs, sizes, None, *flipped)
+        by_lhs = _gmm_op(grad, rhs, sizes, None, *options.for_gradient(ctx.lhs_dtype))
     if ctx.needs_input_grad[1]:
         left, right = (grad, lhs) if options.transpose_rhs else (lhs, grad)
         same_groups = TgmmOptions(first, count, float_name(rhs.dtype, "rhs"), options.counted)
