@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -32,6 +32,14 @@ def import_after(theirs: str, ours: str) -> None:
         importlib.import_module(ours)
     else:
         sys.meta_path.insert(0, _Watcher(theirs, ours))
+
+
+def replace_everywhere(theirs: Callable[..., object], ours: Callable[..., object]) -> None:
+    """For a function that modules may already have imported by its name."""
+    for module in list(sys.modules.values()):
+        names = getattr(module, "__dict__", {})
+        if names.get(theirs.__name__) is theirs:
+            names[theirs.__name__] = ours
 
 
 class _Watcher(MetaPathFinder):

@@ -105,7 +105,9 @@ def check_trainer(scratch, folder):
     def start_as_fsdp(self, *arguments, fsdp_plugin=None, **options):
         start(self, *arguments, fsdp_plugin=fsdp_plugin, **options)
         if fsdp_plugin is not None:
-            self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+            self.fsdp_plugin = fsdp_plugin
+            for state in (self, accelerate.PartialState()):
+                state.distributed_type = accelerate.DistributedType.FSDP
 
     def train(resume):
         model = adapted(folder, LINEAR)
@@ -134,6 +136,8 @@ def check_trainer(scratch, folder):
         patch.setattr(accelerate.state.AcceleratorState, "__init__", start_as_fsdp)
         losses, _ = train(None)
         resumed, model = train(scratch / "trainer/checkpoint-2")
+    kept = torch.load(scratch / "trainer/checkpoint-2/pytorch_model_fsdp.bin")
+    assert all("lora_" in key for key in kept)
     first = adapted(folder, LINEAR)(IDS, labels=IDS).loss.item()
     assert losses[0] == pytest.approx(first, rel=1e-4)
     assert losses[2] < losses[0]

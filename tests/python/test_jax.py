@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from flax import nnx
+from flax import linen
 from jax import P
 
 import packmul
@@ -266,21 +266,20 @@ def test_saving_writes_the_portable_layout():
 
 
 def test_it_sits_in_a_flax_model():
-    class Adapted(nnx.Module):
-        def __init__(self, q):
-            self.weight, self.gain = nnx.Variable(q), nnx.Param(jnp.ones(24))
-
+    class Adapted(linen.Module):
+        @linen.compact
         def __call__(self, x):
-            return pj.linear(x, self.weight.get_value()) * self.gain[...]
+            q = self.param(
+                "weight", lambda key: pj.quantize(jax.random.normal(key, (24, 64)), "nf4")
+            )
+            gain = self.param("gain", linen.initializers.ones, (24,))
+            return (pj.linear(x, q) + pj.dequantize(q)[:, 0]) * gain
 
-    q, x = pj.quantize(gaussian(24, 64), "nf4"), gaussian(3, 64)
-    found = nnx.jit(nnx.grad(lambda model: model(x).sum()))(Adapted(q))
-    close(found["gain"][...], packmul.linear(x, q).sum(0))
-    loss = jax.grad(
-        lambda all: (pj.linear(x, all[0]) + pj.dequantize(all[0])[:, 0] * all[1]).sum(),
-        allow_int=True,
-    )
-    close(loss((q, jnp.ones(24)))[1], 3 * packmul.dequantize(q)[:, 0])
+    model, x = Adapted(), gaussian(3, 64)
+    variables = model.init(jax.random.key(0), x)
+    found = jax.jit(jax.grad(lambda all: model.apply(all, x).sum(), allow_int=True))(variables)
+    q = variables["params"]["weight"]
+    close(found["params"]["gain"], (packmul.linear(x, q) + packmul.dequantize(q)[:, 0]).sum(0))
 
 
 @pytest.mark.parametrize(

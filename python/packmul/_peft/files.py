@@ -1,4 +1,4 @@
-"""The base weights that PEFT saves beside an adapter on an embedding or head."""
+"""The base weights, when PEFT saves an adapter and when it loads one."""
 
 import functools
 from typing import Any
@@ -6,11 +6,20 @@ from typing import Any
 import torch
 from peft.utils import save_and_load
 
-from packmul._torch.module import holds_packed
+from packmul._extras import replace_everywhere
+from packmul._torch.module import holds_packed, uncopied
 from packmul._torch.parameter import PackedParameter
 
+_adapter_state = save_and_load.get_peft_model_state_dict
 _name_to_save = save_and_load.get_embedding_layer_name
 _check_keys = save_and_load._find_mismatched_keys
+
+
+@functools.wraps(_adapter_state)
+def _adapter_state_alone(*args: Any, **kwargs: Any) -> Any:
+    """It starts from the whole state dict, for which each weight would be copied or gathered."""
+    with uncopied():
+        return _adapter_state(*args, **kwargs)
 
 
 @functools.wraps(_name_to_save)
@@ -32,5 +41,6 @@ def _make_room_for_floats(model: Any, tensors: dict[str, Any], *args: Any, **kwa
     return _check_keys(model, tensors, *args, **kwargs)
 
 
+replace_everywhere(_adapter_state, _adapter_state_alone)
 save_and_load.get_embedding_layer_name = _name_unless_packed
 save_and_load._find_mismatched_keys = _make_room_for_floats

@@ -1,7 +1,6 @@
 """Setting a packed model up for training."""
 
 import functools
-import sys
 from typing import Any
 
 from peft.tuners.lora import dora
@@ -10,6 +9,7 @@ from peft.utils import other
 from peft.utils.quantization_utils import QuantizationBackend
 from torch import Tensor, nn
 
+from packmul._extras import replace_everywhere
 from packmul._torch.module import packed_parameters, unpacked_copy
 from packmul._torch.parameter import PackedParameter, staying_packed
 
@@ -77,8 +77,4 @@ def _transposed_without_gradient(weight: Tensor, fan_in_fan_out: bool) -> Any:
 dora.transpose = _transposed_without_gradient
 BaseTuner.inject_adapter = _inject_without_rewriting
 other.AuxiliaryTrainingWrapper.__init__ = _wrap_floats
-# A program may have imported it by name before it imported packmul.
-for _module in list(sys.modules.values()):
-    _names = getattr(_module, "__dict__", {})
-    if _names.get("prepare_model_for_kbit_training") is _prepare:
-        _names["prepare_model_for_kbit_training"] = _prepare_as_for_bitsandbytes
+replace_everywhere(_prepare, _prepare_as_for_bitsandbytes)

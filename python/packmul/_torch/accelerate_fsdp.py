@@ -1,13 +1,16 @@
 """Accelerate's way into FSDP2, for packed models. This is imported when Accelerate is."""
 
+import contextlib
 import functools
 from typing import Any
 
-from accelerate import accelerator
+from accelerate.utils import fsdp_utils, is_peft_model
 
+from packmul._extras import replace_everywhere
 from packmul._torch.module import holds_packed, uncopied
 
-_prepare = accelerator.fsdp2_prepare_model
+_prepare = fsdp_utils.fsdp2_prepare_model
+_state_to_save = fsdp_utils._get_model_state_dict
 
 
 @functools.wraps(_prepare)
@@ -24,4 +27,12 @@ def _prepare_without_copies(owner: Any, model: Any) -> Any:
         plugin.cpu_ram_efficient_loading = asked
 
 
-accelerator.fsdp2_prepare_model = _prepare_without_copies
+@functools.wraps(_state_to_save)
+def _state_without_scales(model: Any, adapter_only: bool = False, **options: Any) -> Any:
+    """For an adapter it drops the frozen parameters by name, which would leave their scales."""
+    with uncopied() if adapter_only and is_peft_model(model) else contextlib.nullcontext():
+        return _state_to_save(model, adapter_only, **options)
+
+
+replace_everywhere(_prepare, _prepare_without_copies)
+fsdp_utils._get_model_state_dict = _state_without_scales

@@ -165,6 +165,8 @@ class PackedModule(nn.Module):
                 if "weight" not in tensors:
                     missing_keys.append(key)
                     continue
+                if tensors["weight"] is parameter:  # how `set_model_state_dict` fills a gap
+                    continue
                 try:
                     if name in self._sharded:
                         self._sharded[name].load(tensors, parameter)
