@@ -136,7 +136,7 @@ void run_with_crew(int threads, void (*body)(const void*), const void* context) 
     return;
   }
   // Always the whole team: GNU's runtime ends the threads that a smaller one leaves out.
-  const auto parallel = state().omp_parallel.load();
+  const auto parallel = takes_turns ? nullptr : state().omp_parallel.load();
   crew_size = parallel != nullptr ? thread_count() : threads;
   Entry entry{body, context};
   entry.crew.muster(crew_size);

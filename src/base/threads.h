@@ -38,7 +38,7 @@ class Polling {
 };
 
 /// A loop that finds our pool in use runs alone on its thread. While this lives, the loops of the
-/// thread that made it wait for the pool instead.
+/// thread that made it wait for the pool instead, and don't each start an OpenMP team.
 class TakingTurns {
  public:
   TakingTurns();

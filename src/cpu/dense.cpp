@@ -18,36 +18,15 @@ void accumulate(const Kernels& kernels, const Activations& x, const DenseOperand
                 int64_t outputs, const Extent& extent, const Task& task, Scratch& scratch) {
   const int64_t first_output = task.first_tile * kLanes;
   const int64_t width = std::min(task.tiles * kLanes, outputs - first_output);
-  // Rows on their way into tiles. What the operand doesn't cover is cleared: it is not used, but
-  // stale subnormals would be slow.
-  float* staged = scratch.second_tile.front().lanes.data();
+  // Tiles that have to be turned are used a few at a time, while they are in the first-level cache.
+  const int64_t step = operand.transposed ? kernels.float_tiles : task.tiles;
   for (int64_t input = extent.first_input; input < extent.end_input; input += kFloatChunk) {
     const int64_t depth = std::min<int64_t>(kFloatChunk, extent.end_input - input);
-    if (!operand.transposed) {
-      std::fill(staged + width, staged + task.tiles * kLanes, 0.0F);
-      for (int64_t i = 0; i < depth; ++i) {
-        operand.read(extent.matrix, input + i, first_output, width, staged);
-        for (int64_t tile = 0; tile < task.tiles; ++tile) {
-          scratch.float_tiles[tile][i] = scratch.second_tile[tile];
-        }
-      }
-    }
-    for (int64_t first = 0; first < task.tiles; first += kernels.float_tiles) {
-      const int64_t count = std::min<int64_t>(kernels.float_tiles, task.tiles - first);
-      Scratch::Tile* tiles = &scratch.float_tiles[operand.transposed ? 0 : first];
-      for (int64_t own = 0; operand.transposed && own < count; ++own) {
-        const int64_t output = (first + own) * kLanes;
-        const int64_t rows = std::min<int64_t>(kLanes, width - output);
-        for (int64_t i = 0; i < rows; ++i) {
-          operand.read(extent.matrix, first_output + output + i, input, depth,
-                       staged + i * kFloatChunk);
-        }
-        std::fill(staged + rows * kFloatChunk, staged + kLanes * kFloatChunk, 0.0F);
-        for (int64_t i = 0; i < depth; i += kLanes) {
-          kernels.transpose(staged + i, kFloatChunk, &tiles[own][i]);
-        }
-      }
-      multiply_tiles(kernels, tiles, count, depth,
+    for (int64_t first = 0; first < task.tiles; first += step) {
+      const int64_t own = std::min(step * kLanes, width - first * kLanes);
+      read_tiles(kernels, operand,
+                 {extent.matrix, first_output + first * kLanes, own, input, depth}, scratch);
+      multiply_tiles(kernels, scratch.float_tiles.data(), ceil_div(own, kLanes), depth,
                      x.rows(extent.first_x_row, task.segment.rows, input),
                      task.sums(scratch, first));
     }
@@ -55,6 +34,34 @@ void accumulate(const Kernels& kernels, const Activations& x, const DenseOperand
 }
 
 }  // namespace
+
+// The other lanes are not used, but stale subnormals would be slow.
+void read_tiles(const Kernels& kernels, const DenseOperand& operand, const DensePart& part,
+                Scratch& scratch) {
+  float* staged = scratch.second_tile.front().lanes.data();
+  const int64_t tiles = ceil_div(part.outputs, kLanes);
+  if (!operand.transposed) {
+    std::fill(staged + part.outputs, staged + tiles * kLanes, 0.0F);
+    for (int64_t i = 0; i < part.inputs; ++i) {
+      operand.read(part.matrix, part.first_input + i, part.first_output, part.outputs, staged);
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        scratch.float_tiles[tile][i] = scratch.second_tile[tile];
+      }
+    }
+    return;
+  }
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    const int64_t rows = std::min<int64_t>(kLanes, part.outputs - tile * kLanes);
+    for (int64_t i = 0; i < rows; ++i) {
+      operand.read(part.matrix, part.first_output + tile * kLanes + i, part.first_input,
+                   part.inputs, staged + i * kFloatChunk);
+    }
+    std::fill(staged + rows * kFloatChunk, staged + kLanes * kFloatChunk, 0.0F);
+    for (int64_t i = 0; i < part.inputs; i += kLanes) {
+      kernels.transpose(staged + i, kFloatChunk, &scratch.float_tiles[tile][i]);
+    }
+  }
+}
 
 DenseOperand dense_operand(const Kernels& kernels, const Matrix& first, bool transposed) {
   const int64_t size = size_of(first.dtype);

@@ -21,6 +21,19 @@ struct DenseOperand {
 /// A stack of `rows` by `columns` matrices in memory.
 DenseOperand dense_operand(const Kernels& kernels, const Matrix& first, bool transposed);
 
+/// Some outputs and inputs of a matrix: no more than a task's tiles hold.
+struct DensePart {
+  int64_t matrix;
+  int64_t first_output;
+  int64_t outputs;
+  int64_t first_input;
+  int64_t inputs;
+};
+
+/// Fills `scratch.float_tiles` from the first, with zeros in the lanes past the last output.
+void read_tiles(const Kernels& kernels, const DenseOperand& operand, const DensePart& part,
+                Scratch& scratch);
+
 /// Dense products start their tasks on multiples of this many tiles.
 inline constexpr int64_t kDenseTileStep = 4;
 

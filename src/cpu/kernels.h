@@ -105,9 +105,9 @@ struct Rows {
 using Multiply = void(const Weights& weights, const Rows& x, FloatLine* sums);
 using Expand = void(const Weights& weights, std::byte* tile);
 
-/// Rounds weights to a tile of paired levels, under new scales. Bit i of the result is set if row i
-/// lost too much for `fast`'s bound, so that what is left of it needs a second pass.
-using RoundWeights = unsigned(const Weights& weights, std::byte* tile, SpanScales* scales);
+/// Rounds weights to a tile of paired levels, under new scales. It returns whether that lost too
+/// much for `fast`'s bound, so that what is left of them needs a second pass.
+using RoundWeights = bool(const Weights& weights, std::byte* tile, SpanScales* scales);
 
 // Each decoder has kernels that multiply packed codes directly, for a few rows. For more, its codes
 // are expanded once into a tile that stays in the first-level cache.
@@ -224,8 +224,13 @@ struct Kernels {
 
   /// For a `FloatLine` for each input.
   std::array<RoundWeights*, kSpanChoices> round_floats;
-  /// Takes what was `rounded` off the floats that it came from, and zeroes all but some `rows`.
-  void (*keep_leftovers)(const Weights& rounded, unsigned rows, FloatLine* floats);
+  /// Takes what was `rounded` off the floats that it came from.
+  void (*keep_leftovers)(const Weights& rounded, FloatLine* floats);
+  /// Raises each lane of `peaks` to the greatest magnitude in that lane, which may be NaN.
+  void (*raise_peaks)(const FloatLine* floats, int64_t depth, FloatLine& peaks);
+  /// To a line of int8's held codes for each quad.
+  void (*round_to_bytes)(const FloatLine* floats, int64_t depth, const FloatLine& factors,
+                         std::byte* lines);
 
   /// `to[j].lanes[i] = from[i * stride + j]`, for i and j below 16.
   void (*transpose)(const float* from, int64_t stride, FloatLine* to);

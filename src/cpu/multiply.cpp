@@ -147,11 +147,11 @@ class Pass {
     auto* levels = reinterpret_cast<std::byte*>(scratch.tile.data());
     SpanScales* scales = scratch.rounded_scales.data();
     const Weights rounded{levels, scales, &plan_.decoding->tables, weights.span, weights.depth};
-    const unsigned coarse = round(weights, levels, scales);
+    const bool coarse = round(weights, levels, scales);
     apply(plan_.fast->tile[span], rounded, 8, at, scratch);
-    if (coarse == 0) return;
+    if (!coarse) return;
     FloatLine* left = floats();
-    plan_.kernels->keep_leftovers(rounded, coarse, left);
+    plan_.kernels->keep_leftovers(rounded, left);
     plan_.kernels->round_floats[span](
         {reinterpret_cast<const std::byte*>(left), nullptr, nullptr, weights.span, weights.depth},
         levels, scales);

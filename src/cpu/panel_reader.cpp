@@ -98,7 +98,9 @@ const std::byte* PanelReader::read_codes(Panel panel, int64_t column, int64_t de
                                          Scratch& scratch) const {
   const std::byte* codes = packed_.at(geometry_.block_offset(panel, column / kBlock));
   if (panel.width == kLanes) return codes;
-  // The other lanes keep whatever they held. Any code decodes, and their results are dropped.
+  // The other lanes keep whatever they held. Any code decodes, and their results are dropped. But
+  // where weights are rounded, all lanes have a say in the second pass.
+  if (plan_.rounds_weights()) scratch.widened_codes.fill({});
   const int64_t bytes = panel.width * kQuad;
   for (int64_t line = 0; line < depth / kBlock * packed_.format().bits; ++line) {
     copy_bytes(&scratch.widened_codes[line * kLineBytes], codes + line * bytes, bytes);

@@ -43,6 +43,14 @@ inline IntegerRange symmetric_range(const Format& format) {
   return {-high, high};
 }
 
+/// MaxText's rule of December 2024: amax lands half a step beyond the last code.
+inline float aqt_scale(const Format& format, float amax) {
+  const float per_step = 1 / (format.largest + 0.5F);
+  // Its back ends flush subnormals, so a group too small for a normal scale counts as zero.
+  const float wanted = amax * per_step;
+  return wanted >= std::numeric_limits<float>::min() ? wanted : per_step;
+}
+
 inline Minifloat minifloat_of(const Format& format) {
   return {format.exponent_bits, format.bits - 1 - format.exponent_bits};
 }

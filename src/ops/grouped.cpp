@@ -7,6 +7,7 @@
 
 #include "cpu/decode.h"
 #include "cpu/dense.h"
+#include "cpu/int8_operand.h"
 #include "cpu/multiply.h"
 #include "encode/encode.h"
 #include "ops/planning.h"
@@ -57,6 +58,23 @@ QuantizedTensor rounded_matrix(const ArrayView& stack, int64_t index, const GmmO
   }
 }
 
+QuantizedTensor rounded_matrices(const ArrayView& stack, std::span<const int64_t> indices,
+                                 const GmmOptions& options) {
+  Shape shape{std::ssize(indices), stack.shape[1], stack.shape[2]};
+  if (!options.transpose_rhs) std::swap(shape[1], shape[2]);
+  const detail::Spec spec =
+      operand_encoding("rhs_format", {stack.data, stack.dtype, shape}, options.rhs_format).spec;
+  if (spec.format == &find_format("int8") && element_count(shape) > 0) {
+    const cpu::Kernels& kernels = cpu::active_kernels();
+    const cpu::Matrix first{stack.data, stack.dtype, stack.shape[1], stack.shape[2]};
+    return cpu::round_to_int8(kernels, cpu::dense_operand(kernels, first, options.transpose_rhs),
+                              indices, spec);
+  }
+  detail::Concatenation all(std::ssize(indices));
+  for (const int64_t index : indices) all.add(rounded_matrix(stack, index, options).packed());
+  return all.finish();
+}
+
 // A checked call of gmm, with `lhs` rounded if that was asked for.
 class Gmm {
  public:
@@ -77,23 +95,18 @@ class Gmm {
     fill_other_rows();
   }
 
-  // Only the matrices that have rows are rounded, one at a time.
+  // Only the matrices that have rows are rounded.
   void round_and_run(const ArrayView& rhs) {
     operand_encoding("rhs_format", rhs, options_.rhs_format);  // for its checks
-    const auto used = std::count_if(segments_.begin(), segments_.end(),
-                                    [](const cpu::Segment& segment) { return segment.rows > 0; });
-    detail::Concatenation stack(used);
-    int64_t count = 0;
+    std::vector<int64_t> used;
     for (cpu::Segment& segment : segments_) {
-      const int64_t index = std::exchange(segment.matrix, 0);
-      if (segment.rows == 0) continue;
-      stack.add(rounded_matrix(rhs, index, options_).packed());
-      segment.matrix = count++;
+      const int64_t index = std::exchange(segment.matrix, segment.rows > 0 ? std::ssize(used) : 0);
+      if (segment.rows > 0) used.push_back(index);
     }
-    if (used > 0) {
-      run(stack.finish(), 2);
-    } else {
+    if (used.empty()) {
       fill_other_rows();
+    } else {
+      run(rounded_matrices(rhs, used, options_), 2);
     }
   }
 

@@ -85,6 +85,23 @@ def check_training(scratch, cases):
         base = {k: v for k, v in alone.state_dict().items() if "lora_" not in k}
         assert all(torch.equal(full[key], value) for key, value in base.items())
         assert full.keys() == alone.state_dict().keys()
+        check_loading_whole_tensors(model, full)
+
+
+def check_loading_whole_tensors(model, full):
+    expected = logits(model)
+    for broadcast in (False, True):
+        model.reshard()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.zero_()
+        assert not torch.equal(logits(model), expected)  # which leaves the root gathered
+        options = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+        given = {} if broadcast and dist.get_rank() else dict(full)
+        states.set_model_state_dict(model, given, options=options)
+        assert torch.equal(logits(model), expected)
+    model.load_state_dict(model.state_dict())
+    assert torch.equal(logits(model), expected)
 
 
 def check_mixed_precision_and_refusals(folder):
@@ -96,6 +113,15 @@ def check_mixed_precision_and_refusals(folder):
         model.save_pretrained(folder.parent / "never")
     with pytest.raises(ValueError, match="expert_parallel"):
         shard(load_exact(CHECKPOINTS / "qwen3moe-float", expert_parallel=True))
+
+
+def check_a_new_head(folder):
+    """Under cpu_ram_efficient_loading, Transformers initializes it on the first process alone."""
+    model = load_exact(folder, model_class=transformers.AutoModelForSequenceClassification)
+    torch.nn.init.constant_(model.score.weight, 1 + dist.get_rank())
+    plugin = accelerate.FullyShardedDataParallelPlugin(2, cpu_ram_efficient_loading=True)
+    model = accelerate.Accelerator(cpu=True, fsdp_plugin=plugin).prepare(model)
+    assert (model.score.weight.full_tensor() == 1).all()
 
 
 def check_trainer(scratch, folder):
@@ -136,6 +162,7 @@ def check_trainer(scratch, folder):
         patch.setattr(accelerate.state.AcceleratorState, "__init__", start_as_fsdp)
         losses, _ = train(None)
         resumed, model = train(scratch / "trainer/checkpoint-2")
+        check_a_new_head(folder)
     kept = torch.load(scratch / "trainer/checkpoint-2/pytorch_model_fsdp.bin")
     assert all("lora_" in key for key in kept)
     first = adapted(folder, LINEAR)(IDS, labels=IDS).loss.item()

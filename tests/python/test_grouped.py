@@ -290,3 +290,18 @@ def test_integer_operands_keep_the_bound_of_exact(format, group_size, isa):
         out = packmul.gmm(lhs, w.mT, sizes, lhs_format="int8", rhs_format=format)
         assert not out[:, ::3].any()
         assert not out[::2, 1::3].any()
+
+
+@pytest.mark.parametrize("isa", packmul.available_isas())
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rounding_rhs_in_the_call_gives_the_bits_of_rounding_it_first(isa, transposed):
+    packmul.set_isa(isa)
+    for (outputs, inputs), dtype in zip([(1, 1), (83, 300), (64, 530)], FLOATS, strict=True):
+        lhs, w = gaussian(9, inputs), gaussian(4, outputs, inputs, dtype=dtype)
+        w[0, 0], w[2, -1, ::2] = 0, w[2, -1].max()  # no scale; and many at the end of the range
+        packed = packmul.quantize(w, "int8", -1, method="aqt")
+        expected = packmul.gmm(lhs, packed, [4, 0, 3, 2], True, lhs_format="int8")
+        w[3, -1, -1], expected[7:, -1] = np.inf, np.nan
+        rhs = w if transposed else np.ascontiguousarray(w.mT)
+        actual = packmul.gmm(lhs, rhs, [4, 0, 3, 2], transposed, 0, None, "int8", "int8")
+        np.testing.assert_array_equal(actual, expected)

@@ -216,6 +216,18 @@ def test_experts_over_devices_give_the_gradients_of_one(format):
     )
 
 
+def test_operands_that_are_sharded_in_their_types():
+    x, rhs, q = gaussian(12, 64) / 8, gaussian(4, 64, 8), pj.quantize(gaussian(64, 64) / 8, "nf4")
+
+    def layers(x, rhs):
+        return pj.gmm(pj.linear(pj.fake_quantize(x, "int8"), q), rhs, SIZES)
+
+    expected = gradients(layers, x, rhs)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        q = jax.device_put(q, P())
+        close(gradients(layers, *jax.device_put((x, rhs), P("data"))), expected)
+
+
 def test_packed_experts_over_devices():
     lhs, q = gaussian(14, 64) / 8, pj.quantize(gaussian(4, 24, 64), "affine4")
     shares = pj.split(q, 4)

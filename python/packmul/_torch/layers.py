@@ -30,7 +30,8 @@ class _PackedLayer(PackedModule):
     @property
     def quantized(self) -> QuantizedTensor:
         if not isinstance(self.weight, PackedParameter):
-            raise AttributeError("the layer's weight has been replaced by floats")
+            fate = "sharded by FSDP" if self._sharded else "replaced by floats"
+            raise AttributeError(f"the layer's weight has been {fate}")
         return self.weight.quantized()
 
     def reset_parameters(self) -> None:

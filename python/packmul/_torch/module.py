@@ -40,6 +40,12 @@ def uncopied() -> Iterator[None]:
         _uncopied.reset(token)
 
 
+def entries_of(key: str, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Takes out those of the packed parameter `key`, under our layout's names."""
+    own = [entry for entry in state_dict if entry == key or entry.startswith(key + ".")]
+    return {"weight" + entry.removeprefix(key): state_dict.pop(entry) for entry in own}
+
+
 class _AnyEntry:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -55,6 +61,7 @@ class PackedModule(nn.Module):
     _recipe: ClassVar[tuple[type, ...]]
 
     _parameters: dict[str, Any]
+    _load_state_dict_pre_hooks: dict[int, Any]
 
     precision: str | None = None
     grad_precision: str = "exact"
@@ -90,7 +97,7 @@ class PackedModule(nn.Module):
         return [name for name in self._parameters if name in packed or name in self._sharded]
 
     def _fqn_modifiers(self) -> dict[str, str]:
-        """`torch.distributed.checkpoint` follows each key as attributes, such as `weight.scales`."""
+        """`torch.distributed.checkpoint` reads a key like `weight.scales` as attributes."""
         return dict.fromkeys(self._packed_names(), "_entries")
 
     def _weight(self, name: str) -> Any:
@@ -157,31 +164,33 @@ class PackedModule(nn.Module):
         error_msgs: list[str],
     ) -> None:
         rest = dict(state_dict)
+        report = prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        # These come first, since FSDP's changes the parameters.
+        hooks = self._load_state_dict_pre_hooks
+        for hook in hooks.values():
+            hook(rest, *report)
         with self._hiding(self._packed_names()) as packed:
             for name, parameter in packed.items():
                 key = prefix + name
-                own = [entry for entry in rest if entry == key or entry.startswith(key + ".")]
-                tensors = {"weight" + entry.removeprefix(key): rest.pop(entry) for entry in own}
-                if "weight" not in tensors:
-                    missing_keys.append(key)
-                    continue
-                if tensors["weight"] is parameter:  # how `set_model_state_dict` fills a gap
-                    continue
+                tensors = entries_of(key, rest)
                 try:
-                    if name in self._sharded:
+                    if "weight" not in tensors:
+                        missing_keys.append(key)
+                    elif name in self._sharded:
                         self._sharded[name].load(tensors, parameter)
-                        continue
-                    shape = parameter.quantized().shape
-                    q = from_tensors("packmul", tensors, shape=shape)
-                    assigns = local_metadata.get("assign_to_params_buffers")
-                    parameter.assign(q, q.dtype if assigns and parameter.is_meta else None)
+                    elif tensors["weight"] is not parameter:  # as `set_model_state_dict` fills gaps
+                        q = from_tensors("packmul", tensors, shape=parameter.quantized().shape)
+                        assigns = local_metadata.get("assign_to_params_buffers")
+                        parameter.assign(q, q.dtype if assigns and parameter.is_meta else None)
                 except (ValueError, TypeError) as error:
                     error_msgs.append(
                         f"{key} must be a packed weight that fits the module: {error}"
                     )
-            super()._load_from_state_dict(
-                rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-            )
+            self._load_state_dict_pre_hooks = {}
+            try:
+                super()._load_from_state_dict(rest, *report)
+            finally:
+                self._load_state_dict_pre_hooks = hooks
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         recipe = vars(type(self)).get("_recipe")

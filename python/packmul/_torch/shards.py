@@ -40,14 +40,23 @@ class Sharded:
         whole = QuantizedTensor(self._like.spec, _whole(share)).to_tensors()
         return portable_tensors(key, {name: _cut(each, share) for name, each in whole.items()})
 
-    def load(self, tensors: Mapping[str, Tensor], share: Any) -> None:
-        """From whole tensors or, with all processes taking part, from cut ones."""
+    def whole_bytes(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """From whole entries or, with all processes taking part, from cut ones."""
         q = from_tensors("packmul", {name: _whole(tensors[name]) for name in sorted(tensors)})
         if q._spec != self._like.spec:
-            own = QuantizedTensor(self._like.spec, share)
-            raise ValueError(f"once sharded it takes only a {own!r}, not a {q!r}")
+            own = QuantizedTensor(self._like.spec, self._like.packed)
+            raise ValueError(f"a sharded {own!r} can't take a {q!r}, which is packed differently")
+        held: Tensor = q._storage
+        return held
+
+    def load(self, tensors: Mapping[str, Tensor], share: Any) -> None:
+        given = tensors["weight"]
+        if len(tensors) > 1 or getattr(given, "placements", None) != share.placements:
+            given = _distributed(self.whole_bytes(tensors), share)
+        elif (given.dtype, given.shape) != (share.dtype, share.shape):
+            raise ValueError("it has codes but no scales, or is in float")
         with torch.no_grad():
-            share.copy_(_distributed(q._storage, share))
+            share.copy_(given)
 
 
 def _whole(tensor: Any) -> Tensor:
@@ -59,7 +68,7 @@ def _whole(tensor: Any) -> Tensor:
 
 def _cut(whole: Tensor, share: Any) -> Tensor:
     small = whole.ndim == 0 or len(whole) < share.device_mesh.size() or whole.nbytes < 1024
-    return whole if small or whole.dtype == torch.uint32 else _distributed(whole, share)
+    return whole if small else _distributed(whole, share)
 
 
 def _distributed(whole: Tensor, share: Any) -> Tensor:

@@ -40,8 +40,6 @@ struct Avx2Base : Vectors<32> {
     return _mm256_i32gather_ps(table, __m256i(indices), sizeof(float));
   }
 
-  PACKMUL_INLINE static unsigned lanes_set(I32 lanes) { return _mm256_movemask_ps(__m256(lanes)); }
-
   PACKMUL_INLINE static U8 subtract_to_zero(U8 a, U8 b) {
     return U8(_mm256_subs_epu8(__m256i(a), __m256i(b)));
   }

@@ -63,9 +63,6 @@ struct Avx512Base : Vectors<64> {
   PACKMUL_INLINE static bool holds(U8 bytes, uint8_t value) {
     return _mm512_cmpeq_epi8_mask(__m512i(bytes), __m512i(U8{} + value)) != 0;
   }
-  PACKMUL_INLINE static unsigned lanes_set(I32 lanes) {
-    return _mm512_test_epi32_mask(__m512i(lanes), __m512i(lanes));
-  }
 
   PACKMUL_INLINE static U8 subtract_to_zero(U8 a, U8 b) {
     return U8(_mm512_subs_epu8(__m512i(a), __m512i(b)));

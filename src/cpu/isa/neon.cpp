@@ -49,10 +49,6 @@ struct Neon : Vectors<16> {
     return F32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
   }
 
-  PACKMUL_INLINE static unsigned lanes_set(I32 lanes) {
-    return vaddvq_s32(lanes & I32{1, 2, 4, 8});
-  }
-
   PACKMUL_INLINE static U8 subtract_to_zero(U8 a, U8 b) { return vqsubq_u8(a, b); }
   PACKMUL_INLINE static U8 negate_where(U8 signs, U8 bytes) { return signs > 127 ? -bytes : bytes; }
 

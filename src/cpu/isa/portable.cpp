@@ -47,13 +47,6 @@ struct Portable : Vectors<16> {
     return build<F32>([=](auto i) { return table[indices[i]]; });
   }
 
-  /// Bit i is set if lane i of a comparison's result is.
-  static unsigned lanes_set(I32 lanes) {
-    unsigned bits = 0;
-    for (int i = 0; i < kWidth; ++i) bits |= (lanes[i] & 1U) << i;
-    return bits;
-  }
-
   static U8 subtract_to_zero(U8 a, U8 b) { return (a > b ? a : b) - b; }
   /// Negates the `bytes` for which `signs` has its top bit set.
   static U8 negate_where(U8 signs, U8 bytes) { return signs > 127 ? -bytes : bytes; }

@@ -94,6 +94,8 @@ constexpr Kernels make_kernels() {
       .split_levels = split_levels<Isa>,
       .round_floats{round_floats<Isa, 16>, round_floats<Isa, 32>, round_floats<Isa, 64>},
       .keep_leftovers = keep_leftovers<Isa>,
+      .raise_peaks = raise_peaks<Isa>,
+      .round_to_bytes = round_to_bytes<Isa>,
       .transpose = transpose<Isa>,
       .widen = widen<Isa>,
       .narrow = narrow<Isa>,

@@ -2,7 +2,7 @@
 // across its groups. Each span of a row is rounded to 8 bits under a scale of its own.
 //
 // A span that holds one weight far above the rest rounds those coarsely. So the error is estimated
-// on the way, and a row that passes its share of the bound has its leftovers multiplied too.
+// on the way, and a chunk that passes its share of the bound has its leftovers multiplied too.
 #pragma once
 
 #include "cpu/kernel/decoders.h"
@@ -49,40 +49,29 @@ class RoundedChunk {
         greater_of<Isa>(F32(typename Isa::U32(scale) & kMagnitudeMask), largest_[part]);
   }
 
-  /// A bit for each row whose error is too large.
-  PACKMUL_INLINE unsigned coarse_rows(int64_t spans) const {
-    unsigned rows = 0;
-    for (int part = 0; part < Isa::kParts; ++part) {
-      rows |= Isa::lanes_set(total_excess(spans, part, largest_[part]) > 0) << part * Isa::kWidth;
-    }
-    return rows;
-  }
-
-  /// Whether that of all the rows together is.
+  /// Whether the error of all the rows together is too large. In SmolLM2, that of one row or
+  /// another would be in a fifth of the chunks.
   PACKMUL_INLINE bool is_coarse(int64_t spans) const {
-    const auto largest = __builtin_bit_cast(std::array<float, kLanes>, largest_);
-    float unit = 0;
-    for (const float each : largest) unit = std::max(unit, each);
+    uint32_t bits = 0;
+    for (const uint32_t each : __builtin_bit_cast(std::array<uint32_t, kLanes>, largest_)) {
+      bits = std::max(bits, each);
+    }
+    const float unit = from_bits(bits);
+    const float inverse = 1 / unit;  // or the squares could leave float's range
     float total = 0;
     for (int part = 0; part < Isa::kParts; ++part) {
-      const F32 rows = total_excess(spans, part, splat<Isa>(unit));
-      for (int i = 0; i < Isa::kWidth; ++i) total += std::isnan(rows[i]) ? 0 : rows[i];
+      F32 rows{};
+      for (int64_t span = 0; span < spans; ++span) {
+        const F32 share = load_vector<F32>(&scales_[span].scale, part) * inverse;
+        rows += share * share * excess_[span][part];
+      }
+      const auto lanes = __builtin_bit_cast(std::array<float, Isa::kWidth>, rows);
+      for (const float row : lanes) total += std::isnan(row) ? 0 : row;
     }
     return total > 0;
   }
 
  private:
-  // In squares of `unit`, or it could leave float's range.
-  PACKMUL_INLINE F32 total_excess(int64_t spans, int part, F32 unit) const {
-    const F32 inverse = 1 / unit;
-    F32 total{};
-    for (int64_t span = 0; span < spans; ++span) {
-      const F32 share = load_vector<F32>(&scales_[span].scale, part) * inverse;
-      total += share * share * excess_[span][part];
-    }
-    return total;
-  }
-
   std::byte* tile_;
   SpanScales* scales_;
   F32 largest_[Isa::kParts]{};
@@ -92,7 +81,7 @@ class RoundedChunk {
 /// The scale is a power of two that leaves the span's eight highest binades in the table of levels.
 /// Weights in the upper half of those stay exact, and all of it is done on bytes.
 template <class Isa, class Decoder, int Span>
-unsigned round_minifloats(const Weights& weights, std::byte* tile, SpanScales* scales) {
+bool round_minifloats(const Weights& weights, std::byte* tile, SpanScales* scales) {
   using F32 = typename Isa::F32;
   using I32 = typename Isa::I32;
   using U8 = typename Isa::U8;
@@ -159,27 +148,40 @@ unsigned round_minifloats(const Weights& weights, std::byte* tile, SpanScales* s
     }
     block += kStep / kBlock * Decoder::kBlockBytes;
   }
-  return chunk.coarse_rows(spans);
+  return chunk.is_coarse(spans);
+}
+
+/// As integers, magnitudes keep their order, and NaN is the greatest.
+template <class Isa>
+PACKMUL_INLINE typename Isa::U32 peak_of_lanes(const void* floats, int64_t count, int part,
+                                               typename Isa::U32 peak) {
+  using U32 = typename Isa::U32;
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < count; ++i) {
+    peak = greater_of<Isa>(peak, load_vector<U32>(floats, i * Isa::kParts + part) & kMagnitudeMask);
+  }
+  return peak;
+}
+
+/// The nearest integers, as signed bytes number `index` of their lanes.
+template <class Isa>
+PACKMUL_INLINE typename Isa::U32 as_bytes(typename Isa::F32 values, int index) {
+  constexpr float kWhole = 12582912.0F;  // adding 1.5 * 2^23 leaves an integer in the low bits
+  return (typename Isa::U32(values + kWhole) & 255) << 8 * index;
 }
 
 template <class Isa, int Span>
-unsigned round_floats(const Weights& weights, std::byte* tile, SpanScales* scales) {
+bool round_floats(const Weights& weights, std::byte* tile, SpanScales* scales) {
   using F32 = typename Isa::F32;
   using U32 = typename Isa::U32;
   constexpr float kReach = kPairedTop - kPairedZero;
   constexpr uint32_t kSmallest = bits_of(1e-36F);  // the reach over anything less would overflow
-  constexpr float kWhole = 12582912.0F;  // adding 1.5 * 2^23 leaves an integer in the low bits
   RoundedChunk<Isa, Span> chunk(tile, scales);
   const int64_t spans = weights.depth / Span;
   for (int64_t span = 0; span < spans; ++span) {
     const std::byte* floats = weights.lines + span * Span * kLineBytes;
     for (int part = 0; part < Isa::kParts; ++part) {
-      U32 peak{};  // as integers, magnitudes keep their order, and NaN is the greatest
-#pragma GCC unroll 8
-      for (int i = 0; i < Span; ++i) {
-        peak =
-            greater_of<Isa>(peak, load_vector<U32>(floats + i * kLineBytes, part) & kMagnitudeMask);
-      }
+      const U32 peak = peak_of_lanes<Isa>(floats, Span, part, U32{});
       const auto amax = F32(greater_of<Isa>(peak, U32{} + kSmallest));
       const F32 inverse = kReach / amax;
       F32 squares{};
@@ -190,7 +192,7 @@ unsigned round_floats(const Weights& weights, std::byte* tile, SpanScales* scale
           const F32 level =
               load_vector<F32>(floats + (quad * kQuad + i) * kLineBytes, part) * inverse;
           own = i == 0 ? level * level : Isa::fma(level, level, own);
-          levels |= (U32(level + kWhole) & 255) << 8 * i;
+          levels |= as_bytes<Isa>(level, i);
         }
         squares += own;
         chunk.set_levels(span, quad, part, typename Isa::U8(levels) ^ kPairedFlip<Isa>);
@@ -199,18 +201,14 @@ unsigned round_floats(const Weights& weights, std::byte* tile, SpanScales* scale
       chunk.set_scale(span, part, scale, Span - squares * kShareOfSquare);
     }
   }
-  // In SmolLM2, one row or another would be too coarse in a fifth of the tiles.
-  return chunk.is_coarse(spans) ? (1U << kLanes) - 1 : 0;
+  return chunk.is_coarse(spans);
 }
 
 template <class Isa>
-void keep_leftovers(const Weights& rounded, unsigned rows, FloatLine* floats) {
+void keep_leftovers(const Weights& rounded, FloatLine* floats) {
   using F32 = typename Isa::F32;
   using U8 = typename Isa::U8;
-  using U32 = typename Isa::U32;
   for (int part = 0; part < Isa::kParts; ++part) {
-    U32 kept{};
-    for (int i = 0; i < Isa::kWidth; ++i) kept[i] = -(rows >> (part * Isa::kWidth + i) & 1);
     for (int64_t input = 0; input < rounded.depth; input += kQuad) {
       const F32 scale =
           load_vector<F32>(&rounded.scales[whole_spans(input, rounded.span)].scale, part);
@@ -219,8 +217,34 @@ void keep_leftovers(const Weights& rounded, unsigned rows, FloatLine* floats) {
       PACKMUL_UNROLLED for (int i = 0; i < kQuad; ++i) {
         const F32 level = __builtin_convertvector(byte_of_lanes<Isa>(levels, i) - kPairedZero, F32);
         const F32 left = load_vector<F32>(floats + input + i, part) - level * scale;
-        store_vector(floats + input + i, part, U32(left) & kept);
+        store_vector(floats + input + i, part, left);
       }
+    }
+  }
+}
+
+template <class Isa>
+void raise_peaks(const FloatLine* floats, int64_t depth, FloatLine& peaks) {
+  for (int part = 0; part < Isa::kParts; ++part) {
+    const auto before = load_vector<typename Isa::U32>(&peaks, part);
+    store_vector(&peaks, part, peak_of_lanes<Isa>(floats, depth, part, before));
+  }
+}
+
+template <class Isa>
+void round_to_bytes(const FloatLine* floats, int64_t depth, const FloatLine& factors,
+                    std::byte* lines) {
+  using F32 = typename Isa::F32;
+  const F32 top = splat<Isa>(127);
+  for (int64_t quad = 0; quad < depth / kQuad; ++quad) {
+    PACKMUL_UNROLLED for (int part = 0; part < Isa::kParts; ++part) {
+      typename Isa::U32 codes{};
+      PACKMUL_UNROLLED for (int i = 0; i < kQuad; ++i) {
+        const F32 scaled =
+            load_vector<F32>(floats + quad * kQuad + i, part) * load_vector<F32>(&factors, part);
+        codes |= as_bytes<Isa>(greater_of<Isa>(scaled < top ? scaled : top, -top), i);
+      }
+      store_vector(lines + quad * kLineBytes, part, codes ^ 0x80808080);
     }
   }
 }

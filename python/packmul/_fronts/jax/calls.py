@@ -21,7 +21,7 @@ def call(
 ) -> Array:
     """Operands and settings that are None are left out. The result has no gradient."""
     given = {name: array for name, array in operands.items() if array is not None}
-    arrays = varying_alike(*map(jax.lax.stop_gradient, given.values()))
+    arrays = placed_alike(*map(jax.lax.stop_gradient, given.values()))
     settings |= {f"at_{name}": at for at, name in enumerate(given)} | {"rank": len(shape)}
     attributes = {name: _attribute(value) for name, value in settings.items() if value is not None}
     like = jax.typeof(arrays[0])
@@ -42,11 +42,12 @@ def _attribute(value: str | int | float) -> object:
     return np.float32(value) if isinstance(value, float) else np.int64(value)
 
 
-def varying_alike(*arrays: Any) -> list[Any]:
-    """Under `shard_map`, all then vary over every mesh axis that one does.
+def placed_alike(*arrays: Any) -> list[Any]:
+    """All are then whole on each device, and under `shard_map` vary over every axis that one does.
 
-    A gradient that is written by hand needs that done before it, so that JAX sums over the rest.
+    A gradient that is written by hand needs that done before it, so that JAX undoes it afterwards.
     """
+    arrays = tuple(map(_whole, arrays))
     own = [None if each is None else jax.typeof(each).mat.varying for each in arrays]
     every = frozenset().union(*filter(None, own))
     return [
@@ -55,6 +56,13 @@ def varying_alike(*arrays: Any) -> list[Any]:
         else jax.lax.pcast(each, (*every - axes,), to="varying")
         for each, axes in zip(arrays, own, strict=True)
     ]
+
+
+def _whole(array: Any) -> Any:
+    sharding = None if array is None else jax.typeof(array).sharding
+    if sharding is None or not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P()))
 
 
 def floats(array: Array, what: str) -> Array:

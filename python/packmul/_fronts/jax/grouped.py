@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from packmul._dtypes import float_name, named
-from packmul._fronts.jax.calls import call, floats, integers, packed_shape, varying_alike
+from packmul._fronts.jax.calls import call, floats, integers, packed_shape, placed_alike
 from packmul._options import GmmOptions, TgmmOptions, precision_named
 
 
@@ -35,7 +35,7 @@ def _arguments(
     if existing is not None:
         floats(existing, f"{op}: existing_out")
     lhs, sizes = floats(lhs, f"{op}: lhs"), integers(sizes, f"{op}: group_sizes")
-    return options, *varying_alike(lhs, rhs, sizes, existing, offset)
+    return options, *placed_alike(lhs, rhs, sizes, existing, offset)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -9,7 +9,7 @@ from jax import Array
 
 from packmul import _core
 from packmul._dtypes import float_name, named
-from packmul._fronts.jax.calls import call, floats, integers, packed_shape, varying_alike
+from packmul._fronts.jax.calls import call, floats, integers, packed_shape, placed_alike
 from packmul._options import FakeOptions, precision_named
 from packmul._shapes import parse_spec
 
@@ -36,11 +36,11 @@ def linear(
 ) -> Array:
     if bias is not None:
         floats(bias, "linear: bias")
-    return _product("linear", spec, precision, grad_precision, *varying_alike(x, storage, bias))
+    return _product("linear", spec, precision, grad_precision, *placed_alike(x, storage, bias))
 
 
 def matmul(x: Array, storage: Array, spec: str, precision: str) -> Array:
-    return _product("matmul", spec, precision, "exact", *varying_alike(x, storage, None))
+    return _product("matmul", spec, precision, "exact", *placed_alike(x, storage, None))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
@@ -88,17 +88,21 @@ def _simulated(op: str, options: FakeOptions, x: Array, grad: Array | None = Non
     )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def fake_quantize(x: Array, options: FakeOptions) -> Array:
+    return _fake(placed_alike(x)[0], options)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _fake(x: Array, options: FakeOptions) -> Array:
     return _simulated("fake_quantize", options, x)
 
 
 def _fake_forward(x: Array, options: FakeOptions) -> tuple[Array, Array | None]:
-    return fake_quantize(x, options), None if options.passes_gradient() else x
+    return _fake(x, options), None if options.passes_gradient() else x
 
 
 def _fake_backward(options: FakeOptions, x: Array | None, grad: Array) -> tuple[Array]:
     return (grad if x is None else _simulated("fake_quantize_backward", options, x, grad),)
 
 
-fake_quantize.defvjp(_fake_forward, _fake_backward)
+_fake.defvjp(_fake_forward, _fake_backward)
