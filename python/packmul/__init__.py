@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from packmul import nn as nn
     from packmul._hf.config import PackmulConfig as PackmulConfig
     from packmul._hf.generation import explain as explain
-    from packmul._hf.loading import from_pretrained as from_pretrained
     from packmul._lm.generation import Completion, Token
     from packmul._lm.model import LanguageModel
     from packmul._model import quantize_model as quantize_model
     from packmul._peft import merge_and_requantize as merge_and_requantize
+    from packmul._pretrained import from_pretrained as from_pretrained
 
 # The names that need PyTorch are left out, so that `import *` works without it.
 __all__ = [
@@ -71,7 +71,7 @@ def __getattr__(name: str) -> Any:
         ).quantize_model
     if name in ("PackmulConfig", "from_pretrained"):
         module = _extras.load(
-            "packmul._hf.loading", needs="transformers", purpose=f"packmul.{name}"
+            "packmul._pretrained", needs="transformers", purpose=f"packmul.{name}"
         )
         return getattr(module, name)
     if name == "merge_and_requantize":

@@ -184,11 +184,18 @@ def find_format(name: str) -> Format: ...
 def formats() -> list[Format]: ...
 def layouts() -> list[str]: ...
 def quantize(w: _Array, format: str, options: Options) -> _Packed: ...
+
+LONGEST_COUPLED_GROUP: int
+STAGE_ROWS: int
+
 def quantize_calibrated(
     w: _Array,
     format: str,
     options: Options,
-    statistics: Callable[[int], tuple[_Array, _Array, _Array] | None],
+    statistics: Callable[
+        [int],
+        tuple[tuple[_Array, _Array, _Array], tuple[_Array, _Array] | None, _Array | None] | None,
+    ],
 ) -> _Packed: ...
 def fake_quantize(x: _Array, format: str, options: Options, out: _Array) -> None: ...
 def fake_quantize_backward(

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from packmul._calibration.given import Inputs, calibrated, is_asked, searching
+from packmul._calibration.streaming import Subject
 from packmul._hf.slots import (
     Slot,
     choose,
@@ -41,6 +43,7 @@ def quantize_model(
     method: str | None = None,
     double_quant: bool = False,
     *,
+    calibrate: Any = None,
     embedding_format: str | None = DEFAULT_EMBEDDING_FORMAT,
     skip: Iterable[str] | None = None,
     overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
@@ -50,9 +53,9 @@ def quantize_model(
 ) -> Model:
     """Pack the linear layers, embeddings and experts of any torch module, in place.
 
-    The arguments are `PackmulConfig`'s. What is already packed stays as it is, and so do PEFT's
-    adapters. After an error the module is unchanged. One on the meta device is made ready for
-    `load_state_dict`.
+    The arguments are `PackmulConfig`'s, and `calibrate` is `from_pretrained`'s. What is already
+    packed stays as it is, and so do PEFT's adapters. After an error the module is unchanged. One on
+    the meta device is made ready for `load_state_dict`.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"quantize_model takes a torch.nn.Module, not {type(module).__name__}")
@@ -61,15 +64,24 @@ def quantize_model(
     linear = Choice(format, group_size, method, double_quant)
     embedding = Choice(embedding_format) if embedding_format else None
     recipe = Recipe(linear, embedding, as_patterns(skip), dict(overrides or {}))
+    inputs = Inputs(calibrate) if is_asked(calibrate) else None
+    recipe = searching(recipe) if inputs else recipe
 
     slots = find_slots(module)
     choices, obstacles = choose(slots, recipe)
     trained = set(_adapter_parameters(module))
-    results = {}
+    wanted = {}
     for name, choice in choices.items():
         slot, weight = slots[name], module.get_parameter(name)
         if name == slot.names[0] and type(weight) is nn.Parameter and weight not in trained:
-            results[slot] = _quantized(weight.detach(), slot, choice)
+            wanted[slot] = choice
+    if inputs and wanted:
+        results = _calibrated(module, wanted, inputs)
+    else:
+        results = {
+            slot: _quantized(module.get_parameter(slot.names[0]).detach(), slot, choice)
+            for slot, choice in wanted.items()
+        }
     if not results and not packed_parameters(module):
         raise ValueError(f"quantize_model: {type(module).__name__} has no weight to pack")
 
@@ -87,13 +99,30 @@ def quantize_model(
             from packmul._hf.quantizer import adopt
 
             before = getattr(model.config, "quantization_config", None)
-            recorded = recipe.to_config()
+            recorded = recipe.to_config() | ({"calibrated": True} if inputs else {})
             if getattr(before, "format", recorded["format"]) != recorded["format"]:
                 recorded = {"format": None}  # it is no one recipe's work
             adopt(model, recorded | {"precision": precision or getattr(before, "precision", None)})
         if obstacles:
             warnings.warn(describe_obstacles(obstacles), stacklevel=2)
     return module
+
+
+def _calibrated(
+    module: nn.Module, choices: Mapping[Slot, Choice], inputs: Inputs
+) -> dict[Slot, QuantizedTensor]:
+    if any(parameter.is_meta for parameter in module.parameters()):
+        raise ValueError("calibrate needs the model's weights, but some are on the meta device")
+    subject = Subject(module)
+    modes = {each: each.training for each in module.modules()}
+    try:
+        name = str(getattr(module, "name_or_path", ""))
+        batches = inputs.batches(module, module.eval, name, {})
+    finally:
+        for each, training in modes.items():
+            each.training = training
+    done = calibrated(subject, batches, choices)
+    return {slot: q.to(subject.held[slot].device) for slot, q in done.items()}
 
 
 def _quantized(weight: torch.Tensor, slot: Slot, choice: Choice) -> QuantizedTensor:

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from packmul._tensor import QuantizedTensor
 
 DEFAULT_FORMAT = "affine4"
 DEFAULT_EMBEDDING_FORMAT = "affine8"
+CALIBRATION_TOKENS = 8192  # of a text, and as many that the model samples
 # The formats in which `search` gave both test models a lower KL divergence, and then ggml's, where
 # it lowers the weights' error: see docs/quality.md.
 SEARCHED_BY_DEFAULT = (
@@ -35,8 +36,13 @@ _TASK_HEADS = ("score", "classifier", "classifier.*", "qa_outputs")
 # Rows are padded to 32 codes, so narrower ones would hardly shrink.
 _NARROWEST_ROW = 16
 
-# A matrix's order, feedback and importance: the C++ library's `InputStatistics`.
-Statistics: TypeAlias = tuple[Array, Array, Array]
+
+class Statistics(NamedTuple):
+    """What is known of one matrix: the C++ library's `Statistics`."""
+
+    inputs: tuple[Array, Array, Array]  # order, feedback and importance
+    outputs: tuple[Array, Array] | None = None  # order and shares
+    target: Array | None = None
 
 
 class LayerKind(enum.Enum):

@@ -1,10 +1,8 @@
 // Each lane of a vector tries one scale and offset on the whole group: it rounds the values, refits
-// the two by least squares, and narrows them to their stored type. Lanes never mix and every sum
-// runs in the order of the values, so the width of the CPU's vectors can't show in the result.
+// the two by least squares, and narrows them to their stored type.
 #include "encode/search.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <type_traits>
@@ -13,22 +11,12 @@
 #include "encode/elements.h"
 #include "encode/entries.h"
 #include "encode/groups.h"
+#include "encode/trials.h"
 
 namespace packmul::detail {
 namespace {
 
-constexpr int kLanes = 16;
-using Lanes = std::array<float, kLanes>;
-
-// A long table is looked up in one lane at a time, and has little to gain, so it uses only some.
-template <class Entries>
-constexpr int kTrials = std::is_same_v<Entries, ListedEntries<256>> ? 6 : kLanes;
-
-struct Trials {
-  Lanes scales{};
-  Lanes offsets{};
-  Lanes errors{};
-};
+constexpr int kLanes = kTrialLanes;
 
 struct Problem {
   const Encoding& encoding;
@@ -82,44 +70,16 @@ PACKMUL_INLINE void narrow_offsets(const Problem& problem, Trials& trials) {
 }
 
 // One step of Lloyd's method. The errors are those of the new scales with the old scales' codes.
-// Sums are of residuals, not of values, because at 8 bits the difference would be lost to rounding.
-template <bool kHasOffset, class Entries>
-PACKMUL_ALSO_FOR_AVX2 Trials refit(const Problem& problem, Entries entries, Trials from) {
+template <bool kHasOffset, class Entries, class Rounding>
+PACKMUL_ALSO_FOR_AVX2 Trials refit(const Problem& problem, Entries entries, Rounding& rounding,
+                                   Trials from) {
   const float unit = problem.encoding.constants.tensor_scale;
   narrow(problem, from.scales);
   if constexpr (kHasOffset) narrow_offsets(problem, from);
   Lanes scales;
-  Lanes inverses;
-  for (int t = 0; t < kLanes; ++t) {
-    scales[t] = from.scales[t] * unit;
-    inverses[t] = 1 / scales[t];
-  }
-
-  // Weighted sums over the group, of entries `q` and residuals `r`.
-  float total = 0;
-  Lanes q{};
-  Lanes r{};
-  Lanes qq{};
-  Lanes qr{};
-  Lanes rr{};
-  for (size_t i = 0; i < problem.weights.size(); ++i) {
-    const float value = problem.group.values[i];
-    const float weight = problem.weights[i];
-    total += weight;
-#pragma GCC unroll 4  // fewer than all, or GCC unrolls them before it can vectorize them
-    for (int t = 0; t < kTrials<Entries>; ++t) {
-      const float shifted = kHasOffset ? value - from.offsets[t] : value;
-      const float entry = entries.entry(shifted * inverses[t]);
-      const float residual = shifted - entry * scales[t];
-      if constexpr (kHasOffset) {
-        q[t] += weight * entry;
-        r[t] += weight * residual;
-      }
-      qq[t] += (weight * entry) * entry;
-      qr[t] += (weight * entry) * residual;
-      rr[t] += (weight * residual) * residual;
-    }
-  }
+  for (int t = 0; t < kLanes; ++t) scales[t] = from.scales[t] * unit;
+  const auto [total, q, r, qq, qr, rr] =
+      rounding.template round<kHasOffset>(entries, scales, from.offsets);
 
   Trials to;
   for (int t = 0; t < kLanes; ++t) {
@@ -150,6 +110,7 @@ PACKMUL_ALSO_FOR_AVX2 Trials refit(const Problem& problem, Entries entries, Tria
         rr[t] + ds * (ds * qq[t] - 2 * qr[t]) + db * (db * total + 2 * (ds * q[t] - r[t]));
     to.errors[t] = error < kInfinity ? error : kInfinity;
   }
+  rounding.judged(entries, to);
   return to;
 }
 
@@ -238,18 +199,18 @@ Trials scale_starts(const Problem& problem, const Sweep& sweep, int lanes, int r
   return trials;
 }
 
-template <bool kHasOffset, class Entries>
-Scaling best_scaling(const Problem& problem, const Entries& entries) {
+template <bool kHasOffset, class Entries, class Rounding>
+Scaling best_scaling(const Problem& problem, const Entries& entries, Rounding& rounding) {
   const Sweep sweep = sweep_for(problem);
   const auto attempt = [&](int round) {
-    return refit<kHasOffset>(problem, entries,
+    return refit<kHasOffset>(problem, entries, rounding,
                              kHasOffset ? affine_starts(problem, round)
                                         : scale_starts(problem, sweep, kTrials<Entries>, round));
   };
   Trials best = attempt(0);
   for (int round = 1; round < sweep.rounds; ++round) keep_better(best, attempt(round));
   for (int i = 0; i < sweep.polishes; ++i) {
-    keep_better(best, refit<kHasOffset>(problem, entries, best));
+    keep_better(best, refit<kHasOffset>(problem, entries, rounding, best));
   }
   const float* errors = best.errors.data();
   const auto lane = std::min_element(errors, errors + kTrials<Entries>) - errors;
@@ -301,13 +262,21 @@ void favour_outliers(const Group& group, std::span<float> weights) {
   }
 }
 
-Scaling best_scaling(const Problem& problem) {
+template <class Rounding>
+Scaling best_scaling(const Problem& problem, Rounding& rounding) {
   return with_entries(problem.encoding, [&]<class Entries>(const Entries entries) {
     if constexpr (std::is_same_v<Entries, IntegerEntries>) {
-      if (problem.encoding.format().has_offset()) return best_scaling<true>(problem, entries);
+      if (problem.encoding.format().has_offset()) {
+        return best_scaling<true>(problem, entries, rounding);
+      }
     }
-    return best_scaling<false>(problem, entries);
+    return best_scaling<false>(problem, entries, rounding);
   });
+}
+
+Scaling best_scaling(const Problem& problem) {
+  NearestRounding rounding{problem.group.values, problem.weights};
+  return best_scaling(problem, rounding);
 }
 
 }  // namespace
@@ -340,6 +309,15 @@ Scaling search(const Encoding& encoding, const Group& group, Scaling stored, uin
     for (float& weight : weights) weight = std::sqrt(weight);
   }
   return stored;
+}
+
+std::optional<Scaling> search_coupled(const Encoding& encoding, const Group& group,
+                                      std::span<const float> coupled, const Coupling& coupling,
+                                      uint8_t* codes, const Choices& choices) {
+  if (!(group.amax > 0)) return std::nullopt;
+  FedRounding rounding(coupling, coupled, codes);
+  best_scaling({encoding, group, coupling.weights, choices}, rounding);
+  return rounding.best;
 }
 
 Scaling fit(const Encoding& encoding, const Group& group) {

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "encode/method.h"
 
@@ -56,6 +58,19 @@ struct Choices {
 /// is. Unless the encoding's importance was measured, the plain sum of squared errors never rises.
 Scaling search(const Encoding& encoding, const Group& group, Scaling stored, uint8_t* codes,
                const Choices& choices = {});
+
+/// Where a group's inputs are correlated, its errors e cost the sum of `weights * (F e)^2`.
+struct Coupling {
+  std::vector<float> weights;
+  std::vector<float> feedback;  ///< F, [size, size]: lower triangular, with a unit diagonal.
+  std::vector<float> ones;      ///< The sums of F's rows.
+};
+
+/// The scaling and `codes` that cost least, or nothing if the group is all zero or too large to
+/// scale. `coupled` is F times the group's values.
+std::optional<Scaling> search_coupled(const Encoding& encoding, const Group& group,
+                                      std::span<const float> coupled, const Coupling& coupling,
+                                      uint8_t* codes, const Choices& choices);
 
 /// The scaling with the least plain squared error that a short search finds.
 Scaling fit(const Encoding& encoding, const Group& group);

@@ -1,44 +1,164 @@
-"""`packmul quantize --calibrate`."""
+"""What `packmul quantize` runs the model for: `--calibrate` and `--bits`."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
+import packmul
+from packmul._arrays import as_tensor
+from packmul._calibration import texts
+from packmul._calibration.batches import Batch
+from packmul._calibration.costs import measure_costs
+from packmul._calibration.curvature import curvature_blocks, sensitivities
+from packmul._calibration.rounding import round_layers
+from packmul._calibration.streaming import Subject
 from packmul._cli.running import prepare
-from packmul._files.folder import CONFIG, read_json
+from packmul._files.budget import Costs, Options
+from packmul._files.folder import CONFIG, gguf_parts, read_json, weight_files
+from packmul._files.journal import Journal
 from packmul._files.planning import Layer
 from packmul._files.quantizing import Rounded
 from packmul._files.text.corpus import Corpus
 from packmul._files.tools import quantization_of
+from packmul._fronts.torch.devices import check_present
+from packmul._hf.handover import Handover, handing_over
 from packmul._hf.loading import from_pretrained
-from packmul._quality.calibration import calibrate
-from packmul._quality.models import building, check_causal, load_model
-from packmul._quality.text import CALIBRATION_SEED, Windows
+from packmul._hf.naming import parameter_names
+from packmul._hf.slots import Slot
+from packmul._quality.models import building, check_causal
+from packmul._quality.text import Windows
+from packmul._recipe import CALIBRATION_TOKENS
 
-# Sampling slows down as its cache grows, so the text is written in short passages.
-_PASSAGE = 128
-
-
-def run(
-    source: Path, layers: Sequence[Layer], *, text: Corpus | None, tokens: int, threads: int | None
-) -> Rounded:
-    prepare(threads)
-    maker = Windows(source)
-    if text is None:
-        windows = maker.sampled(_writer(source), tokens, CALIBRATION_SEED, _PASSAGE)
-    else:
-        windows = maker.spread(text, tokens)
-    rounded = calibrate(load_model(source, "auto"), windows, layers)
-    print(
-        f"Calibrated on {windows.numel():,} tokens of {'sampled' if text is None else 'the'} text"
-    )
-    return rounded
+_SURVEYED_TOKENS = 4096  # ranking layers takes less text than rounding them
 
 
-def _writer(source: Path) -> Any:
-    """At 8 bits the model writes as well, in a quarter of the memory."""
-    with warnings.catch_warnings(), building(source) as plain:
-        warnings.filterwarnings("ignore", "packmul keeps")  # of this copy, and not of the output
-        format = None if quantization_of(read_json(source / CONFIG)) else "affine8"
-        return check_causal(from_pretrained(plain, format, dtype="float32"), source)
+@dataclass
+class Settings:
+    text: Corpus | None
+    tokens: int | None
+    calibrating: bool
+    effort: str
+    device: str
+    threads: int | None
+
+    def __post_init__(self) -> None:
+        check_present(self.device, "--device")
+
+
+class Measurer:
+    def __init__(self, source: Path, settings: Settings) -> None:
+        self._source, self._settings = source, settings
+        self._device = torch.device(settings.device)
+        self._batches: list[Batch] = []
+        self._description = ""
+
+    def costs(self, options: Options, journal: Journal) -> Costs:
+        batches = self._prepared(journal)
+        batches = batches[: max(2, _SURVEYED_TOKENS // batches[0].size)]
+        calibrating = self._settings.calibrating
+        journal.depends_on(
+            [[(e.name, e.choice) for e in own] for own in options.values()], calibrating
+        )
+
+        def measure() -> dict[str, Any]:
+            found = sensitivities(self._copy, batches)
+            subject = self._subject()
+            located = _located(subject, (own[0] for own in options.values()))
+            names = {slot: layer.name for slot, layer in located}
+            return measure_costs(subject, batches, options, names, found, calibrating)
+
+        costs = journal.remember("costs", measure)
+        vars(self).pop("_copy", None)
+        return costs
+
+    def round(self, layers: Sequence[Layer], journal: Journal) -> Rounded:
+        batches, effort = self._prepared(journal), self._settings.effort
+        journal.depends_on([(layer.name, layer.choice) for layer in layers], effort)
+        curvatures = curvature_blocks(self._copy, batches) if effort == "high" else None
+        subject = self._subject()
+        located = dict(_located(subject, layers))
+        rounded = round_layers(subject, batches, located, journal, curvatures)
+        for name in {layer.name for layer in layers} - {layer.name for layer in located.values()}:
+            rounded.uncalibrated[name] = "not a layer that the model runs as stored"
+        print(f"Calibrated on {self._description}")
+        if journal.layers_found:
+            print(f"Took {journal.layers_found} of {len(located)} layers from an earlier run")
+        return rounded
+
+    def _prepared(self, journal: Journal) -> list[Batch]:
+        if self._batches:
+            return self._batches
+        settings = self._settings
+        prepare(settings.threads)
+        maker = Windows(self._source)
+        usual = CALIBRATION_TOKENS * (1 if settings.text else 2)
+        tokens = settings.tokens or (usual if settings.calibrating else _SURVEYED_TOKENS)
+        text = settings.text and maker.spread(settings.text, tokens)
+        files = gguf_parts(self._source) or weight_files(self._source)
+        journal.depends_on(
+            packmul.__version__,
+            read_json(self._source / CONFIG),
+            [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files],
+            None if text is None else text.tolist(),
+            tokens,
+        )
+
+        def sample() -> dict[str, Any]:
+            return {"ids": texts.sampled(maker, self._copy, tokens).numpy()}
+
+        samples = as_tensor(journal.remember("samples", sample)["ids"])
+        self._description = f"{samples.numel():,} tokens of sampled text"
+        if text is not None:
+            self._description = f"{text.numel():,} tokens of the text, and {self._description}"
+        self._batches = texts.mixed(text, samples)
+        return self._batches
+
+    @functools.cached_property
+    def _copy(self) -> Any:
+        """A packed one, which is about the size of the result, for what needs the whole model."""
+        recipe = {"format": "affine4", "group_size": 32}
+        model = self._load(recipe, grad_precision="fast")
+        return model.to(self._device)
+
+    def _subject(self) -> Subject:
+        vars(self).pop("_copy", None)
+        absent: dict[str, Any] = {}
+        with handing_over(Handover(absent)):
+            model = self._load({"skip": ["*"], "dequantize": True})
+        return Subject(model, absent, self._device)
+
+    def _load(self, recipe: dict[str, Any], **others: Any) -> Any:
+        source = self._source
+        with warnings.catch_warnings(), building(source) as plain:
+            warnings.filterwarnings("ignore", "packmul keeps")  # of this copy, not of the output
+            is_float = not quantization_of(read_json(source / CONFIG))
+            model, info = from_pretrained(
+                plain,
+                dtype="float32",
+                output_loading_info=True,
+                **(recipe if is_float else {}),
+                **others,
+            )
+        if missing := sorted(info["missing_keys"]):
+            raise ValueError(f"{source} lacks {len(missing)} weights, such as {missing[0]}")
+        return check_causal(model, source)
+
+
+def _located(subject: Subject, layers: Iterable[Layer]) -> Iterator[tuple[Slot, Layer]]:
+    """The layers whose values the model has. Transformers rearranges some as it loads them."""
+    rename = parameter_names(subject.model, subject.slots)
+    for layer in layers:
+        slot = subject.slots.get(rename(layer.name))
+        if slot is None or slot.role is None or slot.shape != layer.shape:
+            continue
+        if not any(name in subject.absent for name in slot.names):
+            held = subject.stored(slot)
+            stored = as_tensor(layer.load()).to(held.dtype)
+            if not (held.eq(stored) | stored.isnan()).all():
+                continue
+        yield slot, layer

@@ -22,6 +22,7 @@ from packmul._cli.text import note, printable
 from packmul._dtypes import FLOAT_NAMES
 from packmul._files.stand_ins import with_real_names
 from packmul._files.tools import TARGETS
+from packmul._recipe import CALIBRATION_TOKENS
 
 
 class _Version(argparse.Action):
@@ -55,6 +56,15 @@ def _gigabytes(text: str) -> float:
         if 0 < float(text) < 1e9:
             return float(text)
     raise argparse.ArgumentTypeError(f"must be a positive number of gigabytes, not '{text}'")
+
+
+def _bits(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 32:
+            return float(text)
+    raise argparse.ArgumentTypeError(
+        f"must be a number of bits up to 32, such as 4.5, not '{text}'"
+    )
 
 
 def _encoding(name: str) -> str:
@@ -189,8 +199,21 @@ def _parser() -> argparse.ArgumentParser:
         "--calibration-tokens",
         type=_tokens,
         metavar="N",
-        help=f"how much text to calibrate on; default: {rewrite.CALIBRATION_TOKENS}",
+        help=f"of text, and of samples; default: {CALIBRATION_TOKENS}, or twice with no text",
     )
+    sub.add_argument(
+        "--effort",
+        type=str.lower,
+        choices=["normal", "high"],
+        help="for --calibrate; high also weighs errors by their effect on the predictions",
+    )
+    sub.add_argument(
+        "--bits",
+        type=_bits,
+        metavar="B",
+        help="choose each layer's format, so that the whole file has B bits a weight",
+    )
+    sub.add_argument("--device", help="to run the model on: cpu, cuda, cuda:N or mps; default: cpu")
 
     sub = writing("convert", rewrite.convert, "Move a quantized model to another layout.")
     sub.add_argument("--layout", type=str.lower, choices=list(TARGETS), required=True)

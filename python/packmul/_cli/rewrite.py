@@ -11,10 +11,9 @@ from packmul import _core, _extras
 from packmul._cli.failures import about
 from packmul._cli.summary import print_summary
 from packmul._files import converting, quantizing
+from packmul._files.budget import Budget
 from packmul._files.checkpoint import open_checkpoint
 from packmul._files.destination import Destination
-from packmul._files.planning import Layer
-from packmul._files.quantizing import Rounded
 from packmul._files.rewrite import Rewrite
 from packmul._files.sources import resolve
 from packmul._files.target import Target
@@ -22,23 +21,14 @@ from packmul._files.text.corpus import read_corpus
 from packmul._files.tools import TARGETS
 from packmul._recipe import SEARCHED_BY_DEFAULT, Choice, Recipe
 
-CALIBRATION_TOKENS = 16384
-
 
 def quantize(arguments: argparse.Namespace) -> None:
     target = TARGETS[arguments.layout]
     options = _options(arguments)
-    calibrating = arguments.calibrate is not None
-    if calibrating:
-        if (arguments.method or "search").lower() != "search" or arguments.scale_rule:
-            raise ValueError(
-                "--calibrate chooses its own scales: leave out --method and --scale-rule"
-            )
+    calibrating, budgeting = arguments.calibrate is not None, arguments.bits is not None
+    _check_measuring(arguments)
+    if calibrating or budgeting:
         options["method"] = "search"
-    elif arguments.calibration_tokens:
-        raise ValueError("--calibration-tokens needs --calibrate")
-    if arguments.encoding and not arguments.calibrate:
-        raise ValueError("--encoding needs --calibrate TEXT_FILE")
     recipe = recipe_for(target, arguments.format, options)
     recipe = replace(recipe, skip=arguments.skip, overrides=dict(arguments.override))
     if arguments.embedding_format is not None:
@@ -46,12 +36,38 @@ def quantize(arguments: argparse.Namespace) -> None:
         embedding = None if as_float else _choice(target, arguments.embedding_format, {})
         recipe = replace(recipe, embedding=embedding, embedding_is_named=True)
 
-    calibrator = _calibrator(arguments) if calibrating else None
+    measuring = _measuring(arguments) if calibrating or budgeting else None
     rewrite, out = _begin(arguments, [Path(file) for file in (arguments.calibrate or [])[-1:]])
-    calibrate = functools.partial(calibrator, rewrite.source) if calibrator else None
+    measurer = measuring and measuring(rewrite.source)
     with about(rewrite.source):
-        report = quantizing.quantize(rewrite, out, recipe, calibrate)
+        report = quantizing.quantize(
+            rewrite,
+            out,
+            recipe,
+            measurer.round if measurer and calibrating else None,
+            Budget(arguments.bits, measurer.costs) if measurer and budgeting else None,
+        )
     print_summary(report, out, arguments.verbose)
+
+
+def _check_measuring(arguments: argparse.Namespace) -> None:
+    calibrating, budgeting = arguments.calibrate is not None, arguments.bits is not None
+    if calibrating or budgeting:
+        if (arguments.method or "search").lower() != "search" or arguments.scale_rule:
+            flag = "--calibrate" if calibrating else "--bits"
+            raise ValueError(f"{flag} chooses its own scales: leave out --method and --scale-rule")
+    elif arguments.calibration_tokens or arguments.device:
+        flag = "--device" if arguments.device else "--calibration-tokens"
+        raise ValueError(f"{flag} needs --calibrate or --bits")
+    if budgeting and (arguments.format or arguments.group_size or arguments.double_quant):
+        raise ValueError(
+            "--bits chooses the formats: leave out --format, --group-size and --double-quant, "
+            "or fix some layers' with --override"
+        )
+    if arguments.effort and not calibrating:
+        raise ValueError("--effort needs --calibrate")
+    if arguments.encoding and not arguments.calibrate:
+        raise ValueError("--encoding needs --calibrate TEXT_FILE")
 
 
 def recipe_for(target: type[Target], format: str | None, options: Mapping[str, Any]) -> Recipe:
@@ -94,16 +110,21 @@ def _choice(target: type[Target], format: str | None, options: Mapping[str, Any]
     return Choice(name, **(target.defaults(name) | given))
 
 
-def _calibrator(arguments: argparse.Namespace) -> Callable[[Path, Sequence[Layer]], Rounded]:
-    """A missing extra or text file is found here, before any download."""
-    module = _extras.load("packmul._cli.calibrate", needs="transformers", purpose="--calibrate")
+def _measuring(arguments: argparse.Namespace) -> Callable[[Path], Any]:
+    """A missing extra, device or text file is found here, before any download."""
+    calibrating = arguments.calibrate is not None
+    purpose = "--calibrate" if calibrating else "--bits"
+    module = _extras.load("packmul._cli.calibrate", needs="transformers", purpose=purpose)
     file = arguments.calibrate[-1] if arguments.calibrate else None
-    return functools.partial(
-        module.run,
+    settings = module.Settings(
         text=read_corpus(Path(file), arguments.encoding) if file is not None else None,
-        tokens=arguments.calibration_tokens or CALIBRATION_TOKENS,
+        tokens=arguments.calibration_tokens,
+        calibrating=calibrating,
+        effort=arguments.effort or "normal",
+        device=arguments.device or "cpu",
         threads=arguments.threads,
     )
+    return functools.partial(module.Measurer, settings=settings)
 
 
 def _begin(
@@ -120,6 +141,6 @@ def _begin(
     with about(source):
         source, checkpoint = open_checkpoint(source, always_fuses=kind.needs_stacks)
         target = kind(checkpoint.architecture)
-        if vars(arguments).get("requantize", True):
+        if vars(arguments).get("requantize", True) and not vars(arguments).get("bits"):
             target.mix = (arguments.format or kind.default_format).lower()
         return Rewrite(source, checkpoint, target), out

@@ -1,5 +1,6 @@
 """What `quantize` and `convert` say that they did."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -29,9 +30,32 @@ def print_summary(report: Report, out: Destination, verbose: bool) -> None:
                 print(table([_row(name, [name], sizes) for name in names]))
             else:
                 print(table(_by_kind(names, sizes, after * _LARGE)))
+    if report.chosen:
+        print(f"Chose these formats, which come to {report.bits:.3f} bits a weight:")
+        print(table(_choices(report.chosen, verbose)))
     share = f" ({after / before:.0%})" if before else ""
     change = f"{size(before)} -> {size(after)}{share}"
     print(f"Wrote {out.path}, with {len(report.packed)} packed weights: {change}")
+
+
+def _choices(formats: Mapping[str, str], verbose: bool) -> list[list[str]]:
+    """A row for each kind of layer and format, with the layers' numbers."""
+    kinds: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for name, format in formats.items():
+        number = None if verbose else _NUMBER.search(name)
+        kind = _NUMBER.sub("*", name, 1) if number else name
+        kinds[kind][format] += [int(number[0])] if number else []
+    return [
+        ["", kind, format, _ranges(numbers)]
+        for kind, own in kinds.items()
+        for format, numbers in sorted(own.items())
+    ]
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    ends = ([number for _, number in run] for _, run in runs)
+    return " ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in ends)
 
 
 def _by_kind(names: list[str], sizes: Mapping[str, int], large: float) -> list[list[str]]:

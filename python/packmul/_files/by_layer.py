@@ -1,6 +1,7 @@
 """What the layouts that vLLM reads have in common: each linear layer, or expert, is by itself."""
 
 import math
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -44,6 +45,17 @@ class ByLayerTarget(LinearOnlyTarget):
         if role is LayerKind.EXPERTS and experts.are_stored_one_by_one(self.architecture):
             return None
         return super().refusal(name, role)
+
+    def ladder(self) -> list[Choice]:
+        """The widths that vLLM's fast kernels take."""
+        return [Choice(f"int{bits}", size) for bits in (4, 8) for size in (32, 64, 128)]
+
+    def fused_name(self, name: str) -> str:
+        name = re.sub(r"\.[qkv]_proj\.", ".qkv_proj.", name)
+        return re.sub(r"\.(gate|up)_proj\.", ".gate_up_proj.", name)
+
+    def alike_name(self, name: str) -> str:
+        return "experts" if self.architecture.is_experts(name) else self.fused_name(name)
 
     def takes_slabs(self, name: str) -> bool:
         return self.stores_apart(name)

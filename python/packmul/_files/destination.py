@@ -16,6 +16,7 @@ from packmul._files import folder, side_files, swap
 from packmul._files.ownership import holds_model, obstacle, own_files
 
 WORK = ".packmul-partial"
+JOURNAL = ".packmul-calibration"
 
 
 @dataclass
@@ -24,6 +25,11 @@ class Destination:
     overwrite: bool
     other_inputs: Sequence[Path] = ()
     notes: list[str] = field(default_factory=list)  # on the files of others that were in the way
+
+    @property
+    def journal(self) -> Path:
+        """A folder for work that is to outlast a run that is killed."""
+        return self.path / JOURNAL
 
     def check(self, source: Path | None) -> None:
         """Refuses before any work is done. `source` is None until it has been downloaded."""

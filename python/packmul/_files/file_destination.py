@@ -8,13 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from packmul._files import folder, swap
-from packmul._files.destination import WORK, Destination, locked, made
+from packmul._files.destination import JOURNAL, WORK, Destination, locked, made
 from packmul._files.stores.gguf import is_gguf
 
 RESULT = "model.gguf"  # in the folder that is filled
 
 
 class FileDestination(Destination):
+    @property
+    def journal(self) -> Path:
+        return self.path.with_name(f".{self.path.name}{JOURNAL}")
+
     def check(self, source: Path | None) -> None:
         if self.path.is_dir():
             raise FileExistsError(f"{self.path} is a folder, but GGUF needs the name of a file")

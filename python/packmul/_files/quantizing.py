@@ -1,14 +1,19 @@
 """Packing a checkpoint's float weights, file to file."""
 
+import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from packmul._files import slabs
+from packmul._files.budget import Allocation, Budget
 from packmul._files.converting import converted
 from packmul._files.destination import Destination
+from packmul._files.journal import Journal, journaling
 from packmul._files.planning import Layer
 from packmul._files.rewrite import Report, Rewrite, Work
 from packmul._files.slabs import Slab
@@ -26,11 +31,16 @@ class Rounded:
     uncalibrated: dict[str, str] = field(default_factory=dict)
 
 
-Calibrator = Callable[[Sequence[Layer]], Rounded]
+Plan = Mapping[str, Layer | str]
+Calibrator = Callable[[Sequence[Layer], Journal], Rounded]
 
 
 def quantize(
-    rewrite: Rewrite, out: Destination, recipe: Recipe, calibrate: Calibrator | None = None
+    rewrite: Rewrite,
+    out: Destination,
+    recipe: Recipe,
+    calibrate: Calibrator | None = None,
+    budget: Budget | None = None,
 ) -> Report:
     """Packs what is in float. What is packed already keeps its codes and scales."""
     rewrite.checkpoint.refuse_decoding()
@@ -51,19 +61,49 @@ def quantize(
             f"{rewrite.source} is already quantized ({rewrite.checkpoint.tool}); "
             "`packmul convert` changes its layout"
         )
-    recorded = recipe.to_config() | ({"calibrated": True} if calibrate else {})
+    recorded = {"format": None, "method": "search"} if budget else recipe.to_config()
+    recorded |= {"calibrated": True} if calibrate else {}
     if settings and settings.get("format") != recorded["format"]:
         recorded = {"format": None}  # it is no one recipe's work
     if settings.get("precision"):
         recorded["precision"] = settings["precision"]
-    with out.filling() as new:  # first, so that a bad place to write costs no work
-        rounded = calibrate(layers) if calibrate else Rounded()
+    allocation = budget and Allocation(rewrite, recipe, layers, budget.bits)
+    # First, so that a bad place to write costs no work.
+    with out.filling() as new, journaling(out.journal) as journal:
+        if budget and allocation:
+
+            def weigh(trial: Mapping[str, Layer]) -> int:
+                return _rehearsed(rewrite, {**plan, **trial}, recorded, new)
+
+            costs = budget.measure(allocation.options, journal)
+            plan |= allocation.choose(costs, weigh)
+            layers = [layer for layer in plan.values() if isinstance(layer, Layer)]
+        rounded = calibrate(layers, journal) if calibrate else Rounded()
         rewrite.report.uncalibrated = rounded.uncalibrated
-        return rewrite.write(
-            new,
-            lambda weight: _quantized(rewrite, weight, plan.get(weight.name), rounded),
-            recorded,
-        )
+        return _written(rewrite, plan, rounded, recorded, new)
+
+
+def _written(
+    rewrite: Rewrite, plan: Plan, rounded: Rounded, recorded: Mapping[str, Any], folder: Path
+) -> Report:
+    return rewrite.write(
+        folder, lambda weight: _quantized(rewrite, weight, plan.get(weight.name), rounded), recorded
+    )
+
+
+def _rehearsed(rewrite: Rewrite, plan: Plan, recorded: Mapping[str, Any], folder: Path) -> int:
+    """The bytes of the weights' files, headers and all, found by writing them with zeros."""
+    target = type(rewrite.target)(rewrite.architecture)
+    again = Rewrite(rewrite.source, rewrite.checkpoint, target)
+    blank = dict(plan)
+    for weight in again.weights:
+        if isinstance(layer := plan.get(weight.name), Layer):
+            zeros = np.broadcast_to(np.zeros((), weight.dtype), layer.shape)
+            blank[weight.name] = replace(layer, load=lambda slab=None, z=zeros: z[slab or ...])
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        _written(again, blank, Rounded(), recorded, Path(scratch))
+        files = [*Path(scratch).glob("model*.safetensors"), *Path(scratch).glob("*.gguf")]
+        return sum(file.stat().st_size for file in files)
 
 
 def _planned(rewrite: Rewrite, weight: Weight, recipe: Recipe) -> Layer | str:

@@ -37,6 +37,8 @@ class Report:
     requantized: dict[str, str] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
     uncalibrated: dict[str, str] = field(default_factory=dict)
+    chosen: dict[str, str] = field(default_factory=dict)  # each format, under a budget
+    bits: float = 0  # a weight, that those come to
     notes: list[str] = field(default_factory=list)
 
 

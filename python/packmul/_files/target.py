@@ -50,6 +50,14 @@ class Target(abc.ABC):
     def embedding_choice(linear: Choice) -> Choice | None:
         return Choice(DEFAULT_EMBEDDING_FORMAT)
 
+    def ladder(self) -> list[Choice]:
+        """What a budget of bits may choose among, if the layout can mix formats."""
+        return []
+
+    def alike_name(self, name: str) -> str:
+        """The same for weights that the layout's readers need in one format."""
+        return name
+
     def writer(self, folder: Path) -> Writer:
         return ShardWriter(folder, "pt")
 

@@ -15,8 +15,6 @@ from packmul._hf.shares import spread_experts
 from packmul._options import precision_named
 from packmul._recipe import check_precision
 
-__all__ = ["PackmulConfig", "from_pretrained", "saved_class"]
-
 _RECIPE_KEYWORDS = ("group_size", "method", "double_quant", "embedding_format", "skip", "overrides")
 _RECORDED = (
     *_RECIPE_KEYWORDS,
@@ -26,7 +24,7 @@ _RECORDED = (
     "precision",
     "calibrated",
 )
-_FINDING_KEYWORDS = (
+FINDING_KEYWORDS = (
     *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"),
     *("token", "trust_remote_code"),
 )
@@ -44,30 +42,8 @@ def from_pretrained(
     gguf_file: str | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Load a Transformers model with packed weights.
-
-    A float checkpoint is quantized while it loads, by default to affine4. One that is quantized
-    already, by packmul or by another tool that it reads, is opened as it is. So is a GGUF file.
-
-    Args:
-        precision: "exact" or "fast". By default, exact in training mode and fast in eval mode.
-        grad_precision: The same, for gradients through packed weights. It is not saved.
-        dequantize: Give an ordinary float model that holds the quantized values.
-        expert_parallel: True, or a process group, to load only this process's share of each
-            layer's experts. All the processes must then run the model together.
-        model_class: Such as `AutoModelForSequenceClassification`, to give the model another head.
-            By default, the class that the checkpoint was saved from.
-        gguf_file: A file's name, in the folder or on the Hub.
-        kwargs: Those of `PackmulConfig` go there, and the others to Transformers.
-    """
-    recipe = {key: kwargs.pop(key) for key in _RECIPE_KEYWORDS if key in kwargs}
-    if format is not None:
-        recipe["format"] = _core.find_format(format).name
-    given = kwargs.pop("quantization_config", None)
-    if given is not None and (recipe or not isinstance(given, PackmulConfig)):
-        raise ValueError(
-            "quantization_config must be a PackmulConfig, and come without its keywords"
-        )
+    """`packmul.from_pretrained`, without calibration."""
+    recipe, given = _take_recipe(format, kwargs)
     check_precision(precision)
     kwargs.setdefault("use_safetensors", True)
     kwargs.setdefault("trust_remote_code", False)
@@ -125,6 +101,26 @@ def from_pretrained(
     return (model, info) if wants_info else model
 
 
+def _take_recipe(
+    format: str | None, kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], PackmulConfig | None]:
+    recipe = {key: kwargs.pop(key) for key in _RECIPE_KEYWORDS if key in kwargs}
+    if format is not None:
+        recipe["format"] = _core.find_format(format).name
+    given = kwargs.pop("quantization_config", None)
+    if given is not None and (recipe or not isinstance(given, PackmulConfig)):
+        raise ValueError(
+            "quantization_config must be a PackmulConfig, and come without its keywords"
+        )
+    return recipe, given
+
+
+def take_config(format: str | None, kwargs: dict[str, Any]) -> PackmulConfig:
+    """A new one, from the keywords that say how to quantize, which leave `kwargs`."""
+    recipe, given = _take_recipe(format, kwargs)
+    return copy.deepcopy(given) or PackmulConfig(**recipe)
+
+
 def _is_head(model: Any, key: str) -> bool:
     """A pooler is inside the base model, but only some heads have one."""
     if "pooler" in key.split("."):
@@ -169,7 +165,7 @@ def _check_files(source: Any, config: Any, kwargs: dict[str, Any]) -> None:
 
 def _load_config(name_or_folder: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
     """Takes the keywords that override the config's attributes out of `kwargs`."""
-    finding = {key: kwargs[key] for key in _FINDING_KEYWORDS if key in kwargs}
+    finding = {key: kwargs[key] for key in FINDING_KEYWORDS if key in kwargs}
     config = kwargs.pop("config", name_or_folder)
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from packmul._arrays import as_tensor
-from packmul._files import slabs
+from packmul._files import experts, slabs
 from packmul._files.architecture import module_of
 from packmul._files.checkpoint import Checkpoint
 from packmul._files.folder import gguf_parts
@@ -23,6 +23,7 @@ from packmul._files.weight import Weight
 from packmul._hf.absence import Absence
 from packmul._hf.config import PackmulConfig
 from packmul._hf.divisors import add_divisors
+from packmul._hf.handover import handover
 from packmul._hf.naming import hiding, parameter_names
 from packmul._hf.shares import expert_shares, is_spreading
 from packmul._hf.slots import (
@@ -34,7 +35,7 @@ from packmul._hf.slots import (
     owner_of,
     with_planned_types,
 )
-from packmul._recipe import Choice, is_router
+from packmul._recipe import Choice, LayerKind, is_router
 from packmul._tensor import QuantizedTensor
 from packmul._torch.parameter import PackedParameter
 
@@ -59,6 +60,8 @@ class WeightLoader:
         self._unpackable: dict[str, str] = {}
         if not pre_quantized:
             self.choices, self._unpackable = choose(self._slots, config._recipe())
+        self._handover = handover()
+        self._left_out: set[str] = set()
         self._quantized: dict[str, QuantizedTensor] = {}
         self._error: Exception | None = None
 
@@ -147,7 +150,13 @@ class WeightLoader:
         spare = {*checkpoint.left_out, *self._spare_keys(stored)}
         stored = {name: weight for name, weight in stored.items() if name in self._slots}
         only_ours = checkpoint.store.tool is not None
-        self._hidden = {n: w for n, w in stored.items() if only_ours or self._reads_itself(n, w)}
+        if self._handover.absent is not None:
+            self._left_out = self._plain_layers(checkpoint, stored)
+        self._hidden = {
+            name: weight
+            for name, weight in stored.items()
+            if only_ours or name in self._left_out or self._reads_itself(name, weight)
+        }
         for name, weight in stored.items():
             slot = self._slots[name]
             if self._is_ours(name):
@@ -162,6 +171,25 @@ class WeightLoader:
             raise ValueError(f"expert_parallel: {min(missing)} is not in the checkpoint")
         self._absence.begin(filter(self._is_ours, self._slots))
         return keys
+
+    def _plain_layers(self, checkpoint: Checkpoint, stored: dict[str, Weight]) -> set[str]:
+        """The float layers that are in the files just as their modules have them."""
+        misfits = experts.misfits(checkpoint.weights, checkpoint.architecture)
+
+        def is_plain(name: str) -> bool:
+            weight, slot = stored[name], self._slots[name]
+            if weight.packed or slot.role is None or weight.shape != slot.float_shape:
+                return False
+            if weight.rearranged and slot.role is LayerKind.EXPERTS:
+                module = owner_of(self._model, name)[0]
+                return not slot.transposed and getattr(module, "is_concatenated", True)
+            return not (
+                weight.name in misfits or checkpoint.architecture.is_rearranged(weight.name)
+            )
+
+        plain = set(filter(is_plain, stored))
+        # Whether a tie that is stored twice holds depends on its values.
+        return {n for n in plain if sum(alias in stored for alias in self._slots[n].names) == 1}
 
     def _spare_keys(self, stored: dict[str, Weight]) -> Iterator[str]:
         """A tensor beside a packed weight may change its meaning, unless it is a bias of zeros."""
@@ -201,6 +229,11 @@ class WeightLoader:
             values: torch.Tensor = as_tensor(weight.load(slab)).to(slot.dtype)
             return values
 
+        if name in self._left_out and self._handover.absent is not None:
+            self._handover.absent[name] = weight.load
+            return torch.empty(weight.shape, dtype=slot.dtype, device="meta")
+        if name in self._handover.rounded:
+            return self._handover.rounded[name]
         if weight.packed:
             pieces = [share.own] if share else slabs.cut(weight.sliced_shape())
             loaded = map(weight.load, pieces)
@@ -214,6 +247,8 @@ class WeightLoader:
         return slabs.concatenate(quantized, pieces)
 
     def _quantize(self, name: str, values: torch.Tensor) -> QuantizedTensor:
+        if name in self._handover.rounded:
+            return self._handover.rounded[name]
         return self.choices[name].apply(name, values.mT if self._slots[name].transposed else values)
 
     def _refuse_shape(self, slot: Slot, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:

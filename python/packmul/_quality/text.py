@@ -29,14 +29,16 @@ _PART_OF_A_WORD = re.compile(r"\A\S{1,40}(?=\s)")
 class Windows:
     """Makes windows that fit a model, each starting as its tokenizer would start a text."""
 
-    def __init__(self, folder: Path) -> None:
-        config = load_config(folder).get_text_config()
+    def __init__(self, folder: Path, config: Any = None, tokenizer: Any = None) -> None:
+        """Without a `config`, that and the tokenizer are read from `folder`."""
+        if config is None and has_tokenizer(folder):
+            tokenizer = load_tokenizer(folder)
+        config = (config or load_config(folder)).get_text_config()
         if not hasattr(config, "vocab_size"):
             raise ValueError(f"{folder}/config.json has no vocab_size, as a language model's does")
-        self._folder = folder
+        self._folder, self._tokenizer = folder, tokenizer
         self._vocabulary: int = config.vocab_size
         self._length = min(_WINDOW, getattr(config, "max_position_embeddings", None) or _WINDOW)
-        self._tokenizer = load_tokenizer(folder) if has_tokenizer(folder) else None
         self._start: list[int] = []
         if self._tokenizer is not None:
             with blaming(f"the tokenizer of {folder} can't read a text"):
@@ -77,12 +79,12 @@ class Windows:
         prompts = torch.stack([self._started(first) for first in firsts])
         with progress(len(prompts) * new, "token", "Sampling") as bar:
 
-            def draw(_: Tensor, logits: Tensor) -> Tensor:
+            def single_out(_: Tensor, logits: Tensor) -> Tensor:
                 bar.update(len(logits))
-                return _draw(logits, random)
+                return torch.zeros_like(logits).scatter(1, draw(logits.softmax(-1), random), 1)
 
             batches = [
-                _continue(model, each, new, draw) for each in prompts.split(_SAMPLED_TOGETHER)
+                _continue(model, each, new, single_out) for each in prompts.split(_SAMPLED_TOGETHER)
             ]
         joined = torch.cat(batches)[:, len(self._start) :].reshape(count, -1)
         return torch.stack([self._started(ids[:length]) for ids in joined])
@@ -139,27 +141,27 @@ def _cut(tokens: int, longest: int) -> tuple[int, int]:
     return count, tokens // count
 
 
-def _draw(logits: Tensor, random: torch.Generator) -> Tensor:
-    """Scores that single out a sampled token. `multinomial` would draw a number for each logit."""
-    bounds = logits.softmax(-1).cumsum(-1)
+def draw(probabilities: Tensor, random: torch.Generator) -> Tensor:
+    """A token for each row, as [rows, 1]. `multinomial` would draw a number for each token."""
+    bounds = probabilities.cumsum(-1)
     if bounds[:, -1].isnan().any():
         raise ValueError("the model's outputs hold NaN, so it can't sample text")
-    points = torch.rand(len(logits), 1, generator=random) * bounds[:, -1:]
-    return torch.zeros_like(logits).scatter(1, torch.searchsorted(bounds, points), 1)
+    points = torch.rand(len(bounds), 1, generator=random).to(bounds) * bounds[:, -1:]
+    return torch.searchsorted(bounds, points)
 
 
-def _continue(model: Any, prompts: Tensor, tokens: int, draw: Any) -> Tensor:
+def _continue(model: Any, prompts: Tensor, tokens: int, choose: Any) -> Tensor:
     if tokens == 0:
         return prompts
     # The model's own settings would stop at the end of a text, and may penalize repeats.
     settings, model.generation_config = model.generation_config, transformers.GenerationConfig()
     try:
         windows: Tensor = model.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
+            prompts.to(model.device),
+            attention_mask=torch.ones_like(prompts, device=model.device),
             max_new_tokens=tokens,
-            logits_processor=transformers.LogitsProcessorList([draw]),
+            logits_processor=transformers.LogitsProcessorList([choose]),
         )
     finally:
         model.generation_config = settings
-    return windows
+    return windows.cpu()

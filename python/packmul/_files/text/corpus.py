@@ -39,6 +39,9 @@ class Corpus:
     def __len__(self) -> int:
         return self._starts[-1]
 
+    def texts(self) -> list[str]:
+        return [str(each) for each in self._documents]
+
     def passage(self, start: int, length: int, render: Callable[[Chat], str]) -> str:
         """`length` characters, or fewer at the end."""
         first = bisect.bisect(self._starts, start) - 1

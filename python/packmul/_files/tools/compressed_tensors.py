@@ -1,7 +1,6 @@
 """The checkpoints of compressed-tensors, which LLM Compressor writes and vLLM reads."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -144,10 +143,6 @@ class CompressedTensorsTarget(ByLayerTarget):
         if role is LayerKind.LINEAR and self.architecture.is_transposed(name):
             return "the compressed-tensors layout does not pack Conv1D layers"
         return super().refusal(name, role)
-
-    def fused_name(self, name: str) -> str:
-        name = re.sub(r"\.[qkv]_proj\.", ".qkv_proj.", name)
-        return re.sub(r"\.(gate|up)_proj\.", ".gate_up_proj.", name)
 
     def export(self, q: QuantizedTensor) -> Tensors:
         tensors = super().export(q)

@@ -115,6 +115,10 @@ class GptqTarget(ByLayerTarget):
             self._version = "gptq_v2"
         return super().adjusted(name, shape, choice, overridden)
 
+    def ladder(self) -> list[Choice]:
+        narrow = (Choice(f"int{bits}", size) for bits in (2, 3) for size in (32, 128))
+        return [*narrow, *super().ladder()]
+
     def export(self, q: QuantizedTensor) -> Tensors:
         """Most readers take only version 1, but they disagree there on a zero point of 0."""
         if self._version == "gptq" and parse_spec(q._spec).zero_point:

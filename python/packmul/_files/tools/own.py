@@ -10,6 +10,7 @@ from packmul import _core
 from packmul._files.reader import Entry, Reader, Settings, Slicing, recorded_entries, with_length
 from packmul._files.stores import Store, Tensors
 from packmul._files.target import Target
+from packmul._recipe import Choice
 from packmul._shapes import parse_spec
 from packmul._tensor import QuantizedTensor, from_tensors, portable_tensors
 
@@ -59,6 +60,14 @@ class OwnTarget(Target):
     layout = "packmul"
 
     _version = FIRST_VERSION
+
+    def ladder(self) -> list[Choice]:
+        narrow = None if self.architecture.dtype_name in ("float16", "bfloat16") else "float16"
+        return [
+            *(Choice(f"affine{bits}", 128, scale_dtype=narrow) for bits in (2, 3, 5)),
+            *(Choice(f"int{bits}", 64, scale_dtype=narrow) for bits in (7, 8)),
+            *map(Choice, ("q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k")),
+        ]
 
     def begin(self, names: Collection[str], source: Path) -> None:
         """It has a place for every weight."""

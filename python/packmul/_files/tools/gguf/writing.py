@@ -66,6 +66,10 @@ class GgufTarget(Target):
     def embedding_choice(linear: Choice) -> Choice | None:
         return linear
 
+    def ladder(self) -> list[Choice]:
+        large = ("q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k")
+        return [Choice(format) for format in (*large, "q4_1", "q5_0", "q8_0")]
+
     def begin(self, names: Collection[str], source: Path) -> None:
         super().begin(names, source)
         stored = [each for name in names for each in self._stored_names(name)]

@@ -84,6 +84,10 @@ class MlxTarget(Target):
     def embedding_choice(linear: Choice) -> Choice | None:
         return linear
 
+    def ladder(self) -> list[Choice]:
+        sizes = [(bits, size) for bits in (2, 3, 4, 5, 6) for size in (32, 64, 128)]
+        return [Choice(f"affine{bits}", size) for bits, size in (*sizes, (8, 32), (8, 64))]
+
     def omission(self, name: str) -> str | None:
         if self.architecture.model_type in WRAPPERS and not in_language_model(name):
             return "mlx-lm runs only the language model"

@@ -1,0 +1,49 @@
+"""One call of a model."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from packmul._calibration.streaming import Subject
+
+
+@dataclass(frozen=True)
+class Batch:
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    weight: float = 1  # of each of its rows, against other batches'
+
+    @property
+    def size(self) -> int:
+        leaves = tree_leaves((self.args, self.kwargs))
+        return sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor))
+
+    def run(self, subject: Subject) -> None:
+        """Its tensors are copies, since a model may write to them."""
+        model = subject.model
+        device = subject.device_of(next(model.parameters()))
+        args, kwargs = tree_map_only(
+            Tensor, lambda t: subject.placed(t).to(device, copy=True), (self.args, self.kwargs)
+        )
+        if "use_cache" in inspect.signature(model.forward).parameters:
+            kwargs = {**kwargs, "use_cache": False}
+        try:
+            model(*args, **kwargs)
+        except (MemoryError, torch.OutOfMemoryError, OSError):
+            raise
+        except Exception as error:
+            name = type(model).__name__
+            raise ValueError(f"{name} can't run the calibration's inputs: {error}") from error
+
+    def weights_of(self, inputs: Tensor) -> Tensor:
+        """For each row of a layer's `inputs`, [..., in]. Padding has none."""
+        for name in ("attention_mask", "decoder_attention_mask"):
+            mask = self.kwargs.get(name)
+            if isinstance(mask, Tensor) and mask.shape == inputs.shape[:-1]:
+                return mask.ne(0).flatten().to(inputs) * self.weight
+        return inputs.new_full((inputs.shape[:-1].numel(),), self.weight)
