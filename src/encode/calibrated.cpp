@@ -93,8 +93,8 @@ Parts encode_calibrated(const Encoding& encoding, const ArrayView& w, bool doubl
       measuring.importance = {inputs.importance, columns, element_count(w.shape), true};
       refine(measuring, w, groups, parts);
     }
-    round_with_feedback(encoding, inputs, checked(given->outputs, rows), given->target.value_or(w),
-                        given->target ? 0 : matrix * rows * columns, matrix, parts);
+    round_with_feedback(encoding, w, matrix, inputs, checked(given->outputs, rows), given->target,
+                        parts);
   }
   return parts;
 }

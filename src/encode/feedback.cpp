@@ -37,6 +37,7 @@ struct Run {
 
 struct Job {
   const Encoding& encoding;
+  const ArrayView& w;
   const ColumnFeedback& columns;
   const RowFeedback& rows;
   std::span<const Run> runs;
@@ -174,6 +175,12 @@ class Tile {
     });
   }
 
+  // A group of zeros stays one.
+  bool is_pruned(int64_t group, std::span<float> scratch) const {
+    read_floats(job_.w.data, job_.w.dtype, grouping_.elements(group), scratch.data());
+    return std::all_of(scratch.begin(), scratch.end(), [](float value) { return value == 0; });
+  }
+
   void round_group(const Run& run) {
     const int64_t size = run.end - run.begin;
     const std::span<const Column> values = std::span(values_).subspan(run.begin, size);
@@ -191,6 +198,7 @@ class Tile {
 
     std::vector<float> ideal(size);
     std::vector<float> own(size);
+    std::vector<float> scratch(size);
     std::vector<uint8_t> codes(size);
     for (int64_t row = 0; row < rows_; ++row) {
       for (int64_t i = 0; i < size; ++i) {
@@ -200,9 +208,10 @@ class Tile {
       }
       const int64_t group = grouping_.group_of(element(row, run.begin));
       const Choices choices = choices_for(parts_, scalings_, group);
-      if (const auto found = search_coupled(job_.encoding, measure(ideal), own, *run.coupling,
-                                            codes.data(), choices)) {
-        store_scaling(parts_, group, choices, *found);
+      if (!is_pruned(group, scratch)) {
+        const auto found = search_coupled(job_.encoding, measure(ideal), own, *run.coupling,
+                                          codes.data(), choices);
+        if (found) store_scaling(parts_, group, choices, *found);
       }
       const Scaling scaling = scalings_[group];
       for (int64_t i = 0; i < size; ++i) settle(row, run.begin + i, codes[i], scaling);
@@ -238,14 +247,14 @@ bool keeps_groups_whole(const ColumnFeedback& columns, const Spec& spec) {
   return true;
 }
 
-void round_with_feedback(const Encoding& encoding, const ColumnFeedback& columns,
-                         const RowFeedback& rows, const ArrayView& target, int64_t first,
-                         int64_t matrix, Parts& parts) {
+void round_with_feedback(const Encoding& encoding, const ArrayView& w, int64_t matrix,
+                         const ColumnFeedback& columns, const RowFeedback& rows,
+                         const std::optional<ArrayView>& target, Parts& parts) {
   const int64_t count = std::ssize(rows.order);
   const bool fed = rows.shares != nullptr;
   const std::vector<Run> runs = runs_of(columns, parts.spec);
   std::vector<float> errors(fed ? columns.order.size() * count : 0);
-  const Job job{encoding, columns, rows, runs, errors};
+  const Job job{encoding, w, columns, rows, runs, errors};
 
   const int64_t stage = fed ? kStageRows : rows.block;
   const int64_t tiles = ceil_div(stage, kRows);
@@ -256,7 +265,7 @@ void round_with_feedback(const Encoding& encoding, const ColumnFeedback& columns
       const int64_t left = std::min(count, begin + rows.block) - place;
       if (left <= 0) return;
       Tile tile(job, parts, matrix, place, std::min(kRows, left));
-      tile.read(target, first);
+      tile.read(target.value_or(w), target ? 0 : matrix * count * std::ssize(columns.order));
       if (fed) tile.make_up_for(begin, done);
       tile.round();
     });

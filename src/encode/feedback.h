@@ -30,10 +30,10 @@ struct RowFeedback {
 /// Whether every row has the same short groups, and the order keeps each of them whole.
 bool keeps_groups_whole(const ColumnFeedback& columns, const Spec& spec);
 
-/// Chooses again the codes of one matrix of `parts`, to come close to the one that starts at
-/// element `first` of `target`. Under `keeps_groups_whole`, it chooses the scales again too.
-void round_with_feedback(const Encoding& encoding, const ColumnFeedback& columns,
-                         const RowFeedback& rows, const ArrayView& target, int64_t first,
-                         int64_t matrix, Parts& parts);
+/// Chooses again the codes of one matrix of `parts`, to come close to `target`, or else to its own
+/// values in `w`. Under `keeps_groups_whole`, it chooses the scales again too.
+void round_with_feedback(const Encoding& encoding, const ArrayView& w, int64_t matrix,
+                         const ColumnFeedback& columns, const RowFeedback& rows,
+                         const std::optional<ArrayView>& target, Parts& parts);
 
 }  // namespace packmul::detail

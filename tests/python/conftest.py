@@ -7,6 +7,8 @@ import packmul
 from packmul._cli.main import main
 
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+# Tests run side by side, and PyTorch's idle threads would spin on the cores that others need.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

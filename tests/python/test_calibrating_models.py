@@ -13,7 +13,6 @@ import packmul
 from packmul._calibration.residuals import find_residuals
 from packmul._calibration.streaming import Weights
 from packmul._files.journal import Journal
-from support import assert_same_tensors
 from tiny_models import add_tokenizer, logits, save_model
 
 pytestmark = pytest.mark.filterwarnings("error:packmul")
@@ -45,7 +44,7 @@ def distance(model, original, *args, **kwargs):
 
 
 def assert_same_weights(first, second):
-    assert_same_tensors(first.state_dict(), second.state_dict())
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
 
 def test_any_module_is_calibrated_on_batches_in_any_form():
@@ -93,7 +92,7 @@ def test_a_layer_that_is_never_called_is_searched_with_a_warning():
     expected = packmul.quantize(model[0].spare.weight.detach(), "affine4", method="search")
     with pytest.warns(UserWarning, match="0.spare.weight without calibration"):
         packmul.quantize_model(model, calibrate=correlated(100, 0))
-    assert_same_tensors(model[0].spare.quantized.to_tensors(), expected.to_tensors())
+    assert torch.equal(model[0].spare.weight.dequantize(), packmul.dequantize(expected))
 
 
 class Routed(nn.Module):
@@ -265,7 +264,7 @@ def test_more_effort_is_closer(tmp_path, cli):
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
     config = transformers.LlamaConfig(
-        vocab_size=32, num_hidden_layers=1, num_attention_heads=4, **sizes
+        vocab_size=12, num_hidden_layers=1, num_attention_heads=4, **sizes
     )
     original = transformers.LlamaForCausalLM(config)
     original.save_pretrained(tmp_path / "float")

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from packmul._calibration.rounding import group_size_of
-from packmul._calibration.statistics import Moments, Rows, output_statistics
 
 import packmul
+from packmul._calibration.rounding import group_size_of
+from packmul._calibration.statistics import Moments, Rows, output_statistics
 from packmul._recipe import Choice, Statistics
 from support import CHECKPOINTS, assert_same_bits, assert_same_tensors, gaussian
 from tiny_models import (

@@ -2,11 +2,13 @@
 
 import json
 import re
+import weakref
 
 import pytest
 import torch
 import transformers
 
+from packmul._cli import evaluate
 from packmul._quality.text import Windows
 from support import CHECKPOINTS
 from tiny_models import add_tokenizer, load_exact, logits, save_model, tensors_of
@@ -124,3 +126,19 @@ def test_failures_are_one_line(source, text, tmp_path, cli):
         ((source, "--reference", source, "--group-size", 32), "needs --format"),
     ]:
         assert re.search(message, cli("eval", *arguments, fails=True))
+
+
+def test_one_model_is_open_at_a_time_and_a_text_in_parts_gives_the_same(tmp_path, cli, monkeypatch):
+    source = add_tokenizer(save_model("gpt2", tmp_path / "float"))
+    (text := tmp_path / "text.txt").write_text(" ".join(f"w{i * 7 % 96}" for i in range(150)))
+    command = ("eval", source, "--format", "nf4", "int3", "--text", text, "--json")
+    whole, alive, load = cli(*command), weakref.WeakSet(), evaluate.load_model
+
+    def alone(*arguments):
+        assert not alive
+        alive.add(model := load(*arguments))
+        return model
+
+    monkeypatch.setattr(evaluate, "load_model", alone)
+    monkeypatch.setattr("packmul._quality.metrics._SPOOLED_BYTES", 2 * 32 * 96 * 4)
+    assert cli(*command) == whole

@@ -6,7 +6,7 @@ import math
 import statistics
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from packmul._files.sources import resolve
 from packmul._files.text.corpus import read_corpus
 from packmul._files.tools.own import OwnTarget
 from packmul._quality.metrics import Quality, compare
-from packmul._quality.models import load_model, load_tokenizer
+from packmul._quality.models import building, load_config, load_model, load_tokenizer
 from packmul._quality.text import EVALUATION_SEED, Windows
 from packmul._recipe import Recipe
 from packmul._torch.parameter import PackedParameter
@@ -32,13 +32,25 @@ from packmul._torch.parameter import PackedParameter
 _SAMPLED_TOKENS = 4096
 
 
-@dataclass(frozen=True)
 class _Entrant:
-    name: str
-    format: str
-    method: str | None  # if its files record one
-    nbytes: int
-    model: Any
+    def __init__(
+        self, name: str, folder: Path, checkpoint: Checkpoint, arguments: argparse.Namespace
+    ) -> None:
+        settings = checkpoint.settings or {}
+        masks = [w for w in checkpoint.weights if checkpoint.architecture.is_stale_mask(w.name)]
+        self.name, self._folder, self._arguments = name, folder, arguments
+        self.method = "calibrated" if settings.get("calibrated") else settings.get("method")
+        self.nbytes = checkpoint.nbytes - sum(map(checkpoint.stored_bytes, masks))
+        # Opening the model tells these.
+        self.format = statistics.mode(str(weight.dtype) for weight in checkpoint.weights)
+        self.parameters = 0
+
+    def open(self) -> Any:
+        model = load_model(self._folder, self._arguments.dtype, self._arguments.precision)
+        packed = [p for p in model.parameters() if isinstance(p, PackedParameter)]
+        self.format = statistics.mode([p.quantized().format for p in packed] or [self.format])
+        self.parameters = sum(math.prod(p.shape) for p in model.parameters())
+        return model
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -69,15 +81,18 @@ def run(arguments: argparse.Namespace) -> None:
     maker = Windows(source)
     windows = [] if text is None else maker.consecutive(text, arguments.max_tokens)
     entrants = [_open(name, folders[name], source, arguments) for name in names]
-    # Before its temporary copies, so that a fault is found in the files that have it.
-    reference = _entrant(reference_name, source, checkpoint, arguments)
-    entrants += _quantized(recipes, source, checkpoint, arguments)
+    reference = _Entrant(reference_name, source, checkpoint, arguments)
     if text is None:
         tokens = arguments.max_tokens or _SAMPLED_TOKENS
-        windows = list(maker.sampled(reference.model, tokens, EVALUATION_SEED))
+        windows = list(maker.sampled(reference.open(), tokens, EVALUATION_SEED))
+    elif recipes:
+        reference.open()  # so that a fault is found in its own files, and not in a copy's
+    with tempfile.TemporaryDirectory() as scratch:
+        entrants += _quantized(recipes, source, checkpoint, arguments, Path(scratch))
+        openers = {each.name: each.open for each in entrants}
+        own, qualities = compare(reference.open, openers, windows, _vocabulary_size(source))
 
-    own, qualities = compare(reference.model, {e.name: e.model for e in entrants}, windows)
-    parameters = sum(math.prod(p.shape) for p in reference.model.parameters())
+    parameters = reference.parameters
     summary = {
         "text": arguments.text and str(arguments.text),
         "tokens": sum(len(window) - 1 for window in windows),
@@ -117,7 +132,15 @@ def _open(name: str, folder: Path, reference: Path, arguments: argparse.Namespac
     both = (folder, reference)
     if all(map(has_tokenizer, both)) and _vocabulary(folder) != _vocabulary(reference):
         raise ValueError(f"{name} has another tokenizer than the reference")
-    return _entrant(name, folder, checkpoint, arguments)
+    own, wanted = map(_vocabulary_size, both)
+    if own != wanted:
+        raise ValueError(f"{name} has a vocabulary of {own}, but the reference one of {wanted}")
+    return _Entrant(name, folder, checkpoint, arguments)
+
+
+def _vocabulary_size(folder: Path) -> Any:
+    with building(folder) as plain:
+        return getattr(load_config(plain).get_text_config(), "vocab_size", None)
 
 
 def _vocabulary(folder: Path) -> dict[str, int]:
@@ -127,33 +150,18 @@ def _vocabulary(folder: Path) -> dict[str, int]:
 
 
 def _quantized(
-    recipes: dict[str, Recipe], source: Path, checkpoint: Checkpoint, arguments: argparse.Namespace
+    recipes: dict[str, Recipe],
+    source: Path,
+    checkpoint: Checkpoint,
+    arguments: argparse.Namespace,
+    scratch: Path,
 ) -> Iterator[_Entrant]:
     """Each goes through files, so that what is measured is what `packmul quantize` writes."""
-    for name, recipe in recipes.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            out = Destination(Path(scratch, "model"), overwrite=False)
-            with about(source):
-                quantize(
-                    Rewrite(source, checkpoint, OwnTarget(checkpoint.architecture)), out, recipe
-                )
-            yield _entrant(name, *open_checkpoint(out.path), arguments)
-
-
-def _entrant(
-    name: str, folder: Path, checkpoint: Checkpoint, arguments: argparse.Namespace
-) -> _Entrant:
-    settings = checkpoint.settings or {}
-    masks = [w for w in checkpoint.weights if checkpoint.architecture.is_stale_mask(w.name)]
-    model = load_model(folder, arguments.dtype, arguments.precision)
-    formats = [p.quantized().format for p in model.parameters() if isinstance(p, PackedParameter)]
-    return _Entrant(
-        name,
-        statistics.mode(formats or [str(weight.dtype) for weight in checkpoint.weights]),
-        "calibrated" if settings.get("calibrated") else settings.get("method"),
-        checkpoint.nbytes - sum(map(checkpoint.stored_bytes, masks)),
-        model,
-    )
+    for i, (name, recipe) in enumerate(recipes.items()):
+        out = Destination(scratch / str(i), overwrite=False)
+        with about(source):
+            quantize(Rewrite(source, checkpoint, OwnTarget(checkpoint.architecture)), out, recipe)
+        yield _Entrant(name, *open_checkpoint(out.path), arguments)
 
 
 def _describe(entrant: _Entrant, quality: Quality, parameters: int) -> dict[str, Any]:

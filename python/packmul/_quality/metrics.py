@@ -1,9 +1,12 @@
 """Comparing models' predictions with a reference's."""
 
-from collections.abc import Mapping, Sequence
+import gc
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,32 +22,55 @@ class Quality:
     top1_agreement: float
 
 
-def compare(
-    reference: Any, models: Mapping[str, Any], windows: Sequence[Tensor]
-) -> tuple[Quality, dict[str, Quality]]:
-    """The reference's own quality, and each model's.
+Opener = Callable[[], Any]
 
-    The models take each window in turn, since a long text's logits are far larger than they are.
-    """
-    for name, model in models.items():
-        own, wanted = (each.config.get_text_config().vocab_size for each in (model, reference))
-        if own != wanted:
-            raise ValueError(f"{name} has a vocabulary of {own}, but the reference one of {wanted}")
+# The reference's predictions wait on disk, and a longer text is taken in parts of this size.
+_SPOOLED_BYTES = 2 << 30
+
+
+def compare(
+    reference: Opener, models: Mapping[str, Opener], windows: Sequence[Tensor], vocabulary: int
+) -> tuple[Quality, dict[str, Quality]]:
+    """The reference's own quality, and each model's. One model is open at a time."""
     tokens = sum(len(window) - 1 for window in windows)
     sums = torch.zeros(1 + len(models), 3, dtype=torch.float64)
+    count = max(_SPOOLED_BYTES // (4 * vocabulary * max(map(len, windows))), 1)
     with progress(tokens * len(sums), "token", "Evaluating") as bar, torch.no_grad():
-        for window in windows:
-            expected = _log_probabilities("the reference", reference, window)
-            sums[0] += _sums(expected, expected, window[1:])
-            bar.update(len(expected))
-            for total, (name, model) in zip(sums[1:], models.items(), strict=True):
-                actual = _log_probabilities(name, model, window)
-                total += _sums(expected, actual, window[1:])
-                bar.update(len(expected))
+        for start in range(0, len(windows), count):
+            part = windows[start : start + count]
+            with tempfile.TemporaryFile() as spool:
+                for window, expected in _predictions("the reference", reference, part):
+                    sums[0] += _sums(expected, expected, window[1:])
+                    _keep(expected, spool)
+                    bar.update(len(expected))
+                for total, (name, opener) in zip(sums[1:], models.items(), strict=True):
+                    spool.seek(0)
+                    for window, actual in _predictions(name, opener, part):
+                        total += _sums(torch.from_numpy(np.load(spool)), actual, window[1:])
+                        bar.update(len(actual))
     means = sums / tokens
     means[:, 0].exp_()
     first, *others = (Quality(*row) for row in means.tolist())
     return first, dict(zip(models, others, strict=True))
+
+
+def _keep(predictions: Tensor, spool: IO[bytes]) -> None:
+    try:
+        np.save(spool, predictions.numpy())
+    except OSError as error:
+        raise OSError(
+            f"can't keep the reference's predictions in {tempfile.gettempdir()} ({error}); "
+            "TMPDIR can name a place with more room"
+        ) from None
+
+
+def _predictions(
+    name: str, opener: Opener, windows: Sequence[Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    gc.collect()  # the last model may hold itself in a cycle
+    model = opener()
+    for window in windows:
+        yield window, _log_probabilities(name, model, window)
 
 
 def _log_probabilities(name: str, model: Any, window: Tensor) -> Tensor:
