@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from packmul._calibration.given import Inputs, calibrated, is_asked, searching
+from packmul._calibration.given import Inputs, is_asked
+from packmul._calibration.parameters import calibrated, searching
 from packmul._calibration.streaming import Subject
 from packmul._hf.slots import (
     Slot,
@@ -75,7 +76,9 @@ def quantize_model(
         slot, weight = slots[name], module.get_parameter(name)
         if name == slot.names[0] and type(weight) is nn.Parameter and weight not in trained:
             wanted[slot] = choice
-    if inputs and wanted:
+    if inputs:
+        if not wanted:
+            raise ValueError(f"calibrate: {type(module).__name__} has no float weight to pack")
         results = _calibrated(module, wanted, inputs)
     else:
         results = {

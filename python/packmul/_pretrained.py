@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from packmul._calibration.given import Inputs, calibrated, is_asked, searching
+from packmul._calibration.given import Inputs, is_asked
+from packmul._calibration.parameters import calibrated, searching
 from packmul._calibration.streaming import Subject
 from packmul._hf import loading
 from packmul._hf.config import PackmulConfig
@@ -59,6 +60,7 @@ def from_pretrained(
         )
     if expert_parallel:
         raise ValueError("calibrate needs every expert: calibrate and save the model first")
+    PackmulConfig(precision=precision, grad_precision=grad_precision or "exact")  # to fail early
     config = loading.take_config(format, kwargs)
     rounded = _rounded(name_or_folder, config, Inputs(calibrate), kwargs)
     vars(config).update(method="search", calibrated=True)

@@ -90,6 +90,12 @@ def test_it_beats_one_format_of_the_same_size(options, source, tmp_path, cli):
     assert divergence(tmp_path / "mixed", source) < 0.5 * divergence(tmp_path / "one", source)
 
 
+def test_a_named_format_that_changes_the_layout_s_version_is_weighed(source, tmp_path, cli):
+    named = ("--layout", "gptq", "--override", "*.up_proj=affine4")
+    cli("quantize", source, tmp_path, "--bits", 7.5, *named, *BRIEFLY)
+    assert 0.99 * 7.5 <= bits_of(tmp_path, source) <= 7.5
+
+
 def test_named_layers_keep_their_formats_within_the_budget(source, tmp_path, cli):
     named = ("--override", "*.up_proj=nf4", "--embedding-format", "int8", "--skip", "*.0.*.k_proj")
     cli("quantize", source, tmp_path, "--bits", 5.5, *named, *BRIEFLY)

@@ -1,6 +1,7 @@
 """`calibrate=`, and how calibration goes through a model: what it holds, finds and resumes."""
 
 import copy
+import itertools
 import weakref
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import packmul
 from packmul._calibration.residuals import find_residuals
 from packmul._calibration.streaming import Weights
 from packmul._files.journal import Journal
-from tiny_models import add_tokenizer, logits, save_model
+from tiny_models import add_tokenizer, edited, logits, save_model
 
 pytestmark = pytest.mark.filterwarnings("error:packmul")
 
@@ -69,6 +70,7 @@ def test_after_an_error_the_module_is_as_it_was():
     before = dict(model.named_parameters())
     for given, error, message in [
         ([x, x[:, :9]], ValueError, "Sequential can't run the calibration's inputs"),
+        ([x, x.repeat(1, 2)], ValueError, "takes 64 inputs, but a batch gives it 128"),
         ([x, x * torch.nan], ValueError, "0.weight: its inputs hold NaN"),
         ([], ValueError, "is empty"),
         (["some text"], ValueError, "has no tokenizer"),
@@ -163,15 +165,69 @@ def test_an_encoder_takes_texts_of_any_lengths(tmp_path):
     assert distance(model, bert(), new) < 0.7 * distance(searched, bert(), new)
 
 
-def test_padding_counts_for_nothing():
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_padding_counts_for_nothing(kind, tmp_path):
     ids, mask = ids_of(16, 32, 0), (torch.arange(32) < 20).expand(16, -1).long()
     first, second = (
-        packmul.quantize_model(
-            bert(), calibrate={"input_ids": ids.where(mask == 1, pad), "attention_mask": mask}
+        packmul.from_pretrained(
+            save_model(kind, tmp_path),
+            calibrate={"input_ids": ids.where(mask == 1, pad), "attention_mask": mask},
         )
         for pad in (0, 50)
     )
-    assert_same_weights(first, second)
+    # Where an expert gets other padding, its sums can be in another order.
+    searched = packmul.from_pretrained(tmp_path, method="search")
+    assert distance(first, second, ids) < 0.01 * distance(first, searched, ids)
+
+
+class Stateful(nn.Module):
+    def __init__(self, keeps):
+        super().__init__()
+        self.keeps, self.inner, self.last = keeps, perceptron(), nn.Linear(32, 32)
+
+    def forward(self, x):
+        self.skip = x[:, :32]
+        with torch.autocast("cpu", enabled=len(x) == 7):
+            return self.last(self.inner(x) + (self.skip if self.keeps else x[:, :32]))
+
+
+def test_batches_share_no_state_with_each_other_or_the_caller():
+    batches = [correlated(count, i) for i, count in enumerate([100, 100, 7])]
+    plain = packmul.quantize_model(Stateful(keeps=False), calibrate=batches)
+    assert not torch.is_autocast_enabled("cpu")
+    with torch.inference_mode(), torch.autocast("cpu"):
+        keeping = packmul.quantize_model(Stateful(keeps=True), calibrate=batches)
+    assert_same_weights(plain, keeping)
+
+
+def test_an_endless_loader_is_cut_short_with_a_warning():
+    with pytest.warns(UserWarning, match="first 128 batches"):
+        model = packmul.quantize_model(perceptron(), calibrate=itertools.repeat(correlated(2, 0)))
+    assert isinstance(model[0], packmul.nn.Linear)
+
+
+def test_a_packed_model_is_refused(tmp_path):
+    model = packmul.from_pretrained(save_model("llama", tmp_path / "float"))
+    model.save_pretrained(tmp_path / "packed")
+    with pytest.raises(ValueError, match=r"calibrate: .* no float weight"):
+        packmul.quantize_model(model, calibrate=True)
+    with pytest.raises(ValueError, match="calibrate needs float weights"):
+        packmul.from_pretrained(tmp_path / "packed", calibrate=True)
+
+
+def test_a_tie_that_is_stored_twice_is_calibrated_under_both_names(tmp_path, cli):
+    source = edited(
+        save_model("gpt2", tmp_path / "once"),
+        tmp_path / "twice",
+        lambda tensors: tensors.update(
+            {"lm_head.weight": tensors["transformer.wte.weight"].copy()}
+        ),
+        lambda config: config.pop("tie_word_embeddings"),
+    )
+    report = cli("quantize", source, tmp_path / "out", "--calibration-tokens", 64, "--calibrate")
+    assert "without calibration" not in report
+    model = packmul.from_pretrained(tmp_path / "out")
+    assert model.lm_head.weight is model.transformer.wte.weight
 
 
 def test_an_encoder_and_decoder_writes_its_own_targets(tmp_path):

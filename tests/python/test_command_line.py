@@ -69,6 +69,7 @@ def test_the_summary_hides_only_small_kinds_and_verbose_none(tmp_path, cli):
         ("--calibrate book m out", {"calibrate": ["book"]}),
         ("--skip a m out --calibrate book", {"calibrate": ["book"], "skip": ["a"]}),
         ("m out --calibrate absent", {"calibrate": ["absent"]}),
+        ("m out --d", {"double_quant": True}),
         ("m out --e float", {"embedding_format": "float"}),
         ("eval --format nf4 m", {"models": ["m"], "format": ["nf4"]}),
         ("eval --format nf4 int8:search gpt2", {"models": ["gpt2"]}),

@@ -30,7 +30,7 @@ class Batch:
         args, kwargs = tree_map_only(
             Tensor, lambda t: subject.placed(t).to(device, copy=True), (self.args, self.kwargs)
         )
-        if "use_cache" in inspect.signature(model.forward).parameters:
+        if _takes_use_cache(model):
             kwargs = {**kwargs, "use_cache": False}
         try:
             model(*args, **kwargs)
@@ -42,8 +42,17 @@ class Batch:
 
     def weights_of(self, inputs: Tensor) -> Tensor:
         """For each row of a layer's `inputs`, [..., in]. Padding has none."""
+        weights = inputs.new_full((inputs.shape[:-1].numel(),), self.weight, dtype=torch.float32)
         for name in ("attention_mask", "decoder_attention_mask"):
             mask = self.kwargs.get(name)
-            if isinstance(mask, Tensor) and mask.shape == inputs.shape[:-1]:
-                return mask.ne(0).flatten().to(inputs) * self.weight
-        return inputs.new_full((inputs.shape[:-1].numel(),), self.weight)
+            if isinstance(mask, Tensor) and inputs.shape[:-1] in (mask.shape, (mask.numel(),)):
+                weights *= mask.ne(0).flatten().to(weights)
+        return weights
+
+
+def _takes_use_cache(model: Any) -> bool:
+    """A cache would keep every layer's keys and values, for every batch."""
+    parameters = inspect.signature(model.forward).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    text = getattr(getattr(model, "config", None), "get_text_config", None)
+    return "use_cache" in parameters or bool(takes_any and text and hasattr(text(), "use_cache"))

@@ -77,7 +77,9 @@ def _costs(
     if moments is not None and moments.are_zero:
         moments = None
     width = sample.shape[1]
-    metric = moments.damped().cpu() if moments else torch.eye(width)
+    metric = torch.eye(width)
+    if moments:
+        metric.copy_(moments.second).diagonal().copy_(moments.energies())
     metric *= multiplied.sum() / metric.trace()
     metric.diagonal().add_(looked_up.sum() / width)
 

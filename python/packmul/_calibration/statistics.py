@@ -60,7 +60,7 @@ class Moments:
             add_lower_moments(self.second, scaled)
             if rows.originals is not None:
                 self._add_drift(scaled, _scaled(self._gap(rows, weight), gain))
-        self.second = _symmetric(self.second)
+        _mirror(self.second)
 
     def _gap(self, rows: Rows, weight: Tensor | None) -> Tensor:
         assert rows.originals is not None
@@ -76,8 +76,8 @@ class Moments:
             self._drift = inputs.new_zeros(inputs.shape[1], gap.shape[1])
         self._drift.addmm_(inputs.mT, gap)
 
-    def damped(self, damping: float = 0) -> Tensor:
-        """`damping` is a share of the mean energy to add to every input's."""
+    def energies(self, damping: float = 0) -> Tensor:
+        """The diagonal, made safe for other inputs. `damping` adds a share of its mean."""
         # The fewer rows there are for each input, the more of what they show is chance.
         doubt = len(self.second) / self._count
         return _damped(self.second, _SHRINKAGE + doubt / 2, _FLOOR + doubt / 10, damping)
@@ -89,39 +89,45 @@ class Moments:
         if group_size > _core.LONGEST_COUPLED_GROUP:
             group_size = 1
         if (group_size, damping) not in self._factors:
-            self._factors[group_size, damping] = _Factor(self.damped(damping), group_size)
+            self._factors[group_size, damping] = _Factor(
+                self.second, self.energies(damping), group_size
+            )
         factor = self._factors[group_size, damping]
         if weight is None or self._drift is None or not self._drift.isfinite().all():
             return Statistics(factor.arrays)
-        change = factor.solve(self._drift).mT * _CORRECTION
+        change = factor.solve(self._drift).mT.mul_(_CORRECTION)
         target = weight + change if self._in_outputs else torch.addmm(weight, weight, change)
         return Statistics(factor.arrays, target=_array(target))
 
 
 class _Factor:
-    """`moments[order][:, order] = F' D F`, with F lower triangular and D diagonal."""
+    """With `energies` on their diagonal, `moments[order][:, order] = F' D F`, where F is lower
+    triangular and D is diagonal."""
 
-    def __init__(self, moments: Tensor, group_size: int = 1) -> None:
+    def __init__(self, moments: Tensor, energies: Tensor, group_size: int = 1) -> None:
         # The loudest go first, while there are most left to make up for their errors. A group
         # goes with its loudest.
-        energies = moments.diagonal()
         groups = torch.arange(len(energies), device=energies.device) // group_size
         loudest = torch.zeros_like(energies).scatter_reduce(0, groups, energies, "amax")
         ranks = loudest.argsort(stable=True).argsort()[groups]
         backward = energies.argsort(stable=True)
-        self._backward = backward = backward[ranks[backward].argsort(stable=True)]
-        self._lower = torch.linalg.cholesky(moments[backward][:, backward])
+        backward = backward[ranks[backward].argsort(stable=True)]
+        # It is symmetric, and in this order of strides it is factored in place.
+        lower = moments[backward[:, None], backward].mT
+        lower.diagonal().copy_(energies[backward])
+        torch.linalg.cholesky(lower, out=lower)
 
-        pivots = self._lower.diagonal()
-        self.order = backward.flip(0)
-        self.feedback = (self._lower / pivots).flip(0, 1).mT.contiguous()
-        importance = torch.empty_like(pivots).index_copy(0, backward, pivots.square())
+        pivots = lower.diagonal().clone()
+        self.order, self._diagonal = backward.flip(0), pivots.square().flip(0)
+        self.feedback = lower.div_(pivots).mT.flip(0, 1)
+        importance = self._diagonal[self.order.argsort()]
         self.arrays = _array(self.order), _array(self.feedback), _array(importance)
 
     def solve(self, right: Tensor) -> Tensor:
-        half = torch.linalg.solve_triangular(self._lower, right[self._backward], upper=False)
-        solved: Tensor = torch.linalg.solve_triangular(self._lower.mT, half, upper=True)
-        return solved[self._backward.argsort()]
+        half = torch.linalg.solve_triangular(self.feedback.mT, right[self.order], upper=True)
+        half /= self._diagonal[:, None]
+        solved: Tensor = torch.linalg.solve_triangular(self.feedback, half, upper=False)
+        return solved[self.order.argsort()]
 
 
 def output_statistics(blocks: Sequence[Tensor]) -> tuple[Array, Array] | None:
@@ -131,7 +137,8 @@ def output_statistics(blocks: Sequence[Tensor]) -> tuple[Array, Array] | None:
     size, stage = len(blocks[0]), _core.STAGE_ROWS
     orders, shares = [], blocks[0].new_zeros(sum(map(len, blocks)), size)
     for i, block in enumerate(blocks):
-        factor = _Factor(_damped(_symmetric(block) / block.max(), _OUTPUT_SHRINKAGE, _FLOOR))
+        _mirror(moments := block / block.max())
+        factor = _Factor(moments, _damped(moments, _OUTPUT_SHRINKAGE, _FLOOR))
         orders.append(factor.order + i * size)
         own = shares[i * size : i * size + len(block)]
         for start in range(stage, len(block), stage):
@@ -149,8 +156,10 @@ def add_lower_moments(sums: Tensor, rows: Tensor) -> None:
         sums[start:end, :end].addmm_(rows[:, start:end].mT, rows[:, :end])
 
 
-def _symmetric(lower: Tensor) -> Tensor:
-    return lower.tril().add_(lower.tril(-1).mT)
+def _mirror(sums: Tensor) -> None:
+    """Fills in what `add_lower_moments` leaves out."""
+    for start in range(_STRIP, len(sums), _STRIP):
+        sums[:start, start : start + _STRIP] = sums[start : start + _STRIP, :start].mT
 
 
 def _scaled(rows: Tensor, gains: Tensor) -> Tensor:
@@ -160,12 +169,9 @@ def _scaled(rows: Tensor, gains: Tensor) -> Tensor:
 
 
 def _damped(moments: Tensor, shrinkage: float, floor: float, damping: float = 0) -> Tensor:
-    result = moments.clone()
-    energies = result.diagonal()
+    energies = moments.diagonal()
     typical = torch.maximum(energies.median(), energies.mean() / 100)
-    added = floor * typical + damping * energies.mean()
-    energies.mul_(1 + shrinkage).add_(added)
-    return result
+    return energies * (1 + shrinkage) + floor * typical + damping * energies.mean()
 
 
 def _array(tensor: Tensor) -> Array:

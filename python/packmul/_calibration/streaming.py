@@ -97,14 +97,20 @@ class Weights:
                 module, attribute = owner_of(subject.model, name)
                 readers.setdefault(module, {})[attribute] = slot
         before = [(m, m._parameters, m._buffers, m.training) for m in subject.model.modules()]
+        had_fast_path = torch.backends.mha.get_fastpath_enabled()
         try:
             for module, parameters, buffers, _ in before:
                 own = _Parameters(parameters, readers.get(module, {}), self)
                 placed = {k: v if v is None else subject.placed(v) for k, v in buffers.items()}
                 vars(module).update(_parameters=own, _buffers=placed, training=False)
-            with torch.no_grad():
+            torch.backends.mha.set_fastpath_enabled(False)  # which calls no layer
+            devices = {subject.device_of(each).type for each in subject.held.values()}
+            with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+                for device in devices:
+                    stack.enter_context(torch.autocast(device, enabled=False))
                 yield
         finally:
+            torch.backends.mha.set_fastpath_enabled(had_fast_path)
             self._held.clear()
             for module, parameters, buffers, training in before:
                 vars(module).update(_parameters=parameters, _buffers=buffers, training=training)
@@ -115,14 +121,24 @@ class _Parameters(dict[str, Any]):
 
     def __init__(self, own: Mapping[str, Any], slots: Mapping[str, Slot], weights: Weights) -> None:
         self._slots, self._weights = slots, weights
+        self._large: dict[str, Tensor] = {}  # which stay in their own type until they are used
         for name, parameter in own.items():
-            if name in slots:
+            if parameter is None:
+                self[name] = None
+            elif name in slots or (type(parameter) is nn.Parameter and _is_large(parameter)):
+                self._large[name] = parameter
                 device = weights.subject.device_of(parameter)
                 self[name] = torch.zeros((), device=device).float().expand(parameter.shape)
             else:
-                self[name] = parameter if parameter is None else weights.subject.placed(parameter)
+                self[name] = weights.subject.placed(parameter)
 
     def __getitem__(self, name: str) -> Any:
         if name in self._slots:
             return self._weights._as_held(self._slots[name])
+        if name in self._large:
+            return self._weights.subject.placed(self._large[name])
         return super().__getitem__(name)
+
+
+def _is_large(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() and parameter.numel() > 1 << 16

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from packmul._calibration.batches import Batch
 from packmul._files import sources
+from packmul._files.folder import has_tokenizer
 from packmul._files.tidying import for_transformers
 from packmul._quality.models import blaming, load_tokenizer
 from packmul._quality.text import CALIBRATION_SEED, Windows
@@ -67,12 +68,12 @@ def one_by_one(texts: Sequence[str], tokenizer: Any, config: Any, tokens: int) -
     return batches
 
 
-def tokenizer_of(name: str, finding: dict[str, Any]) -> Any:
+def tokenizer_of(name: str, finding: dict[str, Any], *, needed: bool) -> Any:
     """`finding` has the keywords that told Transformers where the model is."""
     path = Path(name, finding.get("subfolder") or "")
     if found := sources.gguf_file(name, finding.get("revision")):
-        return load_tokenizer(sources.resolve(found))
+        path = sources.resolve(found)
     if path.is_dir():
-        return load_tokenizer(for_transformers(path))
+        return load_tokenizer(for_transformers(path)) if needed or has_tokenizer(path) else None
     with blaming(f"calibrate: can't load the tokenizer of {name}"):
         return transformers.AutoTokenizer.from_pretrained(name, **finding)

@@ -101,6 +101,8 @@ class _SharedMoments:
     def of(self, weights: Weights, slot: Slot, arrivals: Sequence[Arrival], _: int) -> Moments:
         if self._moments is not None:
             return self._moments
+        if wrong := {call.inputs[0].shape[-1] for call, _ in arrivals} - {slot.shape[-1]}:
+            raise ValueError(f"it takes {slot.shape[-1]} inputs, but a batch gives it {min(wrong)}")
         # An expert that is a module of its own gets other tokens in the float model.
         routed = ".experts." in slot.names[0]
         rows = [_rows_of(arrival, routed) for arrival in arrivals]
@@ -114,7 +116,7 @@ class _SharedMoments:
 def _rows_of(arrival: Arrival, routed: bool) -> Rows:
     call, twin = arrival
     inputs = call.inputs[0]
-    weights = call.batch.weights_of(inputs).float()
+    weights = call.batch.weights_of(inputs)
     if routed or twin is None or twin.inputs[0].shape != inputs.shape:
         return Rows(_flat(inputs), weights)
     added = [each.residual for each in (call, twin) if each.residual is not None]
@@ -150,11 +152,11 @@ class _Experts:
         if len(call.inputs) == 1:  # Llama 4 gives each expert every token, as zeros if not its own
             rows = rows.chunk(self._slot.shape[0])[expert]
             rows = rows[rows.any(1)]
-            return rows, call.batch.weights_of(rows), None
+            return rows, rows.new_full((len(rows),), call.batch.weight), None
         _, chosen, shares = call.inputs[:3]
         token, place = torch.where(chosen == expert)
         # An expert's errors reach the output in proportion to its share.
-        weights = shares[token, place].float().square() * call.batch.weight
+        weights = shares[token, place].float().square() * call.batch.weights_of(rows)[token]
         paired = twin is not None and twin.inputs[0].shape == call.inputs[0].shape
         return rows[token], weights, _flat(twin.inputs[0])[token] if twin and paired else None
 

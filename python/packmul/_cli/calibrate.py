@@ -81,13 +81,20 @@ class Measurer:
         journal.depends_on([(layer.name, layer.choice) for layer in layers], effort)
         curvatures = curvature_blocks(self._copy, batches) if effort == "high" else None
         subject = self._subject()
-        located = dict(_located(subject, layers))
-        rounded = round_layers(subject, batches, located, journal, curvatures)
-        for name in {layer.name for layer in layers} - {layer.name for layer in located.values()}:
+        located = list(_located(subject, layers))
+        by_slot = dict(located)
+        rounded = round_layers(subject, batches, by_slot, journal, curvatures)
+        for name in {layer.name for layer in layers} - {layer.name for _, layer in located}:
             rounded.uncalibrated[name] = "not a layer that the model runs as stored"
+        for slot, layer in located:  # files may hold a tie twice
+            tied = by_slot[slot]
+            if layer.choice != tied.choice:
+                rounded.uncalibrated[layer.name] = f"tied to {tied.name}, but in another format"
+            elif tied.name in rounded.weights:
+                rounded.weights[layer.name] = rounded.weights[tied.name]
         print(f"Calibrated on {self._description}")
         if journal.layers_found:
-            print(f"Took {journal.layers_found} of {len(located)} layers from an earlier run")
+            print(f"Took {journal.layers_found} of {len(by_slot)} layers from an earlier run")
         return rounded
 
     def _prepared(self, journal: Journal) -> list[Batch]:
@@ -122,14 +129,14 @@ class Measurer:
     def _copy(self) -> Any:
         """A packed one, which is about the size of the result, for what needs the whole model."""
         recipe = {"format": "affine4", "group_size": 32}
-        model = self._load(recipe, grad_precision="fast")
+        model = self._load(recipe, dtype="float32", grad_precision="fast")
         return model.to(self._device)
 
     def _subject(self) -> Subject:
         vars(self).pop("_copy", None)
         absent: dict[str, Any] = {}
         with handing_over(Handover(absent)):
-            model = self._load({"skip": ["*"], "dequantize": True})
+            model = self._load({"skip": ["*"], "dequantize": True}, dtype="auto")
         return Subject(model, absent, self._device)
 
     def _load(self, recipe: dict[str, Any], **others: Any) -> Any:
@@ -139,7 +146,6 @@ class Measurer:
             is_float = not quantization_of(read_json(source / CONFIG))
             model, info = from_pretrained(
                 plain,
-                dtype="float32",
                 output_loading_info=True,
                 **(recipe if is_float else {}),
                 **others,

@@ -82,13 +82,13 @@ def run(arguments: argparse.Namespace) -> None:
     windows = [] if text is None else maker.consecutive(text, arguments.max_tokens)
     entrants = [_open(name, folders[name], source, arguments) for name in names]
     reference = _Entrant(reference_name, source, checkpoint, arguments)
-    if text is None:
-        tokens = arguments.max_tokens or _SAMPLED_TOKENS
-        windows = list(maker.sampled(reference.open(), tokens, EVALUATION_SEED))
-    elif recipes:
+    if recipes:
         reference.open()  # so that a fault is found in its own files, and not in a copy's
     with tempfile.TemporaryDirectory() as scratch:
         entrants += _quantized(recipes, source, checkpoint, arguments, Path(scratch))
+        if text is None:
+            tokens = arguments.max_tokens or _SAMPLED_TOKENS
+            windows = list(maker.sampled(reference.open(), tokens, EVALUATION_SEED))
         openers = {each.name: each.open for each in entrants}
         own, qualities = compare(reference.open, openers, windows, _vocabulary_size(source))
 

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from packmul._cli.text import printable
 
-# A flag may be cut short. Where that could mean one of these or another, it means the other.
-_YIELDING = ("--revision", "--encoding", "--draft")
+# A flag may be cut short. Where that could mean several, these give way, and the later ones first.
+_YIELDING = ("--revision", "--encoding", "--effort", "--device", "--draft")
 
 
 class Claim(enum.Enum):
@@ -80,7 +80,8 @@ class Parser(argparse.ArgumentParser):
 
     def _get_option_tuples(self, option_string: str) -> Any:
         matches = super()._get_option_tuples(option_string)
-        return [match for match in matches if match[1] not in _YIELDING] or matches
+        ranks = [_YIELDING.index(match[1]) if match[1] in _YIELDING else -1 for match in matches]
+        return [match for match, rank in zip(matches, ranks, strict=True) if rank == min(ranks)]
 
     def _give_back(self, runs: list[_Run], several: bool) -> None:
         """First the words that can't be a flag's, and then, only if need be, those that could."""

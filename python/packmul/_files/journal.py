@@ -24,7 +24,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._facts = hashlib.sha256()
-        self.layers_found = 0
+        self.layers_found = self.layers_added = 0
 
     def depends_on(self, *facts: object) -> None:
         """Entries from here on hold only for these, by their `repr`."""
@@ -45,6 +45,7 @@ class Journal:
 
     def add_layer(self, name: str, q: QuantizedTensor, blind: Sequence[int]) -> None:
         self._write(f"layer {name}", q.to_tensors() | {_BLIND: np.array(blind, np.int64)})
+        self.layers_added += 1
 
     def _path(self, name: str) -> Path:
         key = hashlib.sha256(self._facts.digest() + name.encode(errors="backslashreplace"))
@@ -71,14 +72,17 @@ class Journal:
 
 @contextlib.contextmanager
 def journaling(folder: Path) -> Iterator[Journal]:
-    """The folder goes when the work is done, or when the same command would only fail again."""
+    """After bad input, the folder goes unless it holds rounded layers or an earlier run's work."""
     if folder.is_symlink():
         raise FileExistsError(f"{folder} is a link; remove it")
     earlier, journal = folder.exists(), Journal(folder)
     try:
         yield journal
     except (ValueError, TypeError):
-        if not earlier:
-            shutil.rmtree(folder, ignore_errors=True)
+        if not (earlier or journal.layers_added):
+            discard(folder)
         raise
+
+
+def discard(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)

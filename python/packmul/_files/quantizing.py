@@ -13,7 +13,7 @@ from packmul._files import slabs
 from packmul._files.budget import Allocation, Budget
 from packmul._files.converting import converted
 from packmul._files.destination import Destination
-from packmul._files.journal import Journal, journaling
+from packmul._files.journal import Journal, discard, journaling
 from packmul._files.planning import Layer
 from packmul._files.rewrite import Report, Rewrite, Work
 from packmul._files.slabs import Slab
@@ -80,7 +80,9 @@ def quantize(
             layers = [layer for layer in plan.values() if isinstance(layer, Layer)]
         rounded = calibrate(layers, journal) if calibrate else Rounded()
         rewrite.report.uncalibrated = rounded.uncalibrated
-        return _written(rewrite, plan, rounded, recorded, new)
+        report = _written(rewrite, plan, rounded, recorded, new)
+    discard(out.journal)
+    return report
 
 
 def _written(
@@ -98,6 +100,7 @@ def _rehearsed(rewrite: Rewrite, plan: Plan, recorded: Mapping[str, Any], folder
     blank = dict(plan)
     for weight in again.weights:
         if isinstance(layer := plan.get(weight.name), Layer):
+            target.adjusted(weight.name, layer.shape, layer.choice, True)  # which it takes note of
             zeros = np.broadcast_to(np.zeros((), weight.dtype), layer.shape)
             blank[weight.name] = replace(layer, load=lambda slab=None, z=zeros: z[slab or ...])
     with tempfile.TemporaryDirectory(dir=folder) as scratch:

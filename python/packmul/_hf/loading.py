@@ -11,6 +11,7 @@ from packmul._files.config import check_config, refuse_code
 from packmul._files.tools import quantization_of, reader_class
 from packmul._hf import quantizer as _registered  # noqa: F401
 from packmul._hf.config import PackmulConfig
+from packmul._hf.handover import handover
 from packmul._hf.shares import spread_experts
 from packmul._options import precision_named
 from packmul._recipe import check_precision
@@ -55,6 +56,8 @@ def from_pretrained(
     _check_files(source, config, kwargs)
     stored = quantization_of(config.to_dict())
 
+    if stored is not None and recipe and handover().absent is not None:
+        raise ValueError(f"calibrate needs float weights, but {name_or_folder} is quantized")
     if stored is None:
         settings = dict(vars(given or PackmulConfig(**recipe)))
     elif given is not None or any(stored.get(key) != value for key, value in recipe.items()):

@@ -31,9 +31,10 @@ class Windows:
 
     def __init__(self, folder: Path, config: Any = None, tokenizer: Any = None) -> None:
         """Without a `config`, that and the tokenizer are read from `folder`."""
-        if config is None and has_tokenizer(folder):
-            tokenizer = load_tokenizer(folder)
-        config = (config or load_config(folder)).get_text_config()
+        if config is None:
+            config = load_config(folder)
+            tokenizer = load_tokenizer(folder) if has_tokenizer(folder) else None
+        config = config.get_text_config()
         if not hasattr(config, "vocab_size"):
             raise ValueError(f"{folder}/config.json has no vocab_size, as a language model's does")
         self._folder, self._tokenizer = folder, tokenizer

@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 from torch.distributed.checkpoint import state_dict as theirs
+from torch.distributed.fsdp import FSDPModule
 
 from packmul._tensor import portable_tensors
 from packmul._torch.module import PackedModule, entries_of
@@ -17,6 +18,11 @@ _load: Any = getattr(theirs, "_load_model_state_dict", None)
 @functools.wraps(_load)
 def _load_with_all_entries(model: Any, state_dict: dict[str, Any], info: Any) -> Any:
     state_dict = dict(state_dict)
+    if any(isinstance(module, PackedModule) and module._sharded for module in model.modules()):
+        # A forward pass leaves FSDP's root gathered, and it would be taken for an unsharded one.
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
     for path, module in model.named_modules(remove_duplicate=False):
         for name in module._packed_names() if isinstance(module, PackedModule) else ():
             own = f"{path}.{name}".removeprefix(".")
