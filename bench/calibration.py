@@ -21,9 +21,9 @@ WORK = Path(__file__).parents[1] / "build" / "bench" / "calibration"
 NAMES = dict(zip(REAL_MODELS, ("SmolLM2", "GPT-2"), strict=True))
 # SmolLM2's rows are not whole blocks of 256.
 FORMATS = dict(zip(REAL_MODELS, (("q4_0", "iq4_nl"), ("q4_k", "q3_k", "q2_k")), strict=True))
-MIXES = dict(zip(REAL_MODELS, (("q3_k_m", "q4_k_m"), ("q2_k", "q3_k_m", "q4_k_m")), strict=True))
+MIXES = dict(zip(REAL_MODELS, (("q4_k_m",), ("q2_k", "q4_k_m")), strict=True))
 LAYERS = "*.[0-9]*"
-JUDGED_TOKENS = 2048
+JUDGED_TOKENS = 1536
 TARGET, BUDGET_TARGET = 0.55, 0.75
 
 
@@ -123,9 +123,11 @@ def _one_model(model: str) -> tuple[list[list[str]], list[Any], float]:
         "llama.cpp, one format": pure,
         "llama.cpp's mixes": mixes,
         "packmul, one format": ours,
-        "packmul --bits": budgets,
+        "packmul --bits": {
+            f"as {name}": file for name, file in (budgets | {formats[0]: budget}).items()
+        },
     }
-    kl = contest.divergences(high, budget, *(f for own in series.values() for f in own.values()))
+    kl = contest.divergences(high, *(f for own in series.values() for f in own.values()))
 
     races = [(f"`{f}`", f"ggml's `{f}`", ours[f], pure[f], TARGET) for f in formats]
     first = formats[0]

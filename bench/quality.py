@@ -1,10 +1,8 @@
-"""What `search` and calibration gain over each format's default method."""
+"""What `search` gains over each format's default method."""
 
-import contextlib
-import io
+import functools
 import json
 import tempfile
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -13,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import packmul
+from calibration import command
 from models import REAL_MODELS
 from packmul import _core
-from packmul._cli.main import main
 from packmul._files.sources import resolve
 from packmul._recipe import SEARCHED_BY_DEFAULT
 from report import share, table, versions
@@ -25,7 +23,6 @@ SHORT_NAMES = ("SmolLM2", "GPT-2")
 
 ERROR_TARGETS = {"affine2": 0.75, "affine3": 0.87, "affine4": 0.92, "nf4": 0.94, "mxfp4": 0.98}
 SEARCH_TARGETS = {"affine3": None, "affine4": 0.9, "nf4": 0.9, "affine5": None}
-CALIBRATED_TARGETS = {"affine3": 0.5, "affine4": 0.6}
 
 
 def _least_with_any_levels(groups: NDArray[Any], levels: int) -> float:
@@ -77,76 +74,42 @@ def weight_errors() -> str:
     return table(["Format", "Group", "Against", "RMS error", "Lower bound"], lines)
 
 
-def _command(*arguments: object) -> str:
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        if main([str(argument) for argument in arguments]) != 0:
-            raise SystemExit(1)
-    return output.getvalue()
-
-
-def _measure(model: str) -> tuple[dict[tuple[str, str], Any], float]:
-    """What `packmul eval` says by format and method, and the seconds that one calibration took."""
+def _measure(model: str) -> dict[tuple[str, str], Any]:
+    """What `packmul eval` says, by format and method."""
+    specs = [
+        f"{format}:{method}"
+        for format in SEARCH_TARGETS
+        for method in (_core.find_format(format).methods[0], "search")
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         text = Path(scratch, "text.txt")
         text.write_text(TEXT, "utf-8")
-        seconds = []
-        for format in CALIBRATED_TARGETS:
-            start = time.perf_counter()
-            _command("quantize", model, Path(scratch, format), "--format", format, "--calibrate")
-            seconds.append(time.perf_counter() - start)
-        specs = [
-            f"{format}:{method}"
-            for format in SEARCH_TARGETS
-            for method in (_core.find_format(format).methods[0], "search")
-        ]
-        output = _command(
-            *(
-                "eval",
-                *(Path(scratch, format) for format in CALIBRATED_TARGETS),
-                "--reference",
-                model,
-            ),
-            *("--format", *specs, "--text", text, "--max-tokens", 2048, "--json"),
-        )
-    ours = ("search", "calibrated")
+        judged = ("--text", text, "--max-tokens", 2048, "--json")
+        output = command("eval", model, "--format", *specs, *judged)
     return {
-        (each["format"], each["method"] if each["method"] in ours else "default"): each
+        (each["format"], "search" if each["method"] == "search" else "default"): each
         for each in json.loads(output)["models"]
-    }, seconds[0]
+    }
 
 
 def _cells(format: str, results: dict[tuple[str, str], Any]) -> list[str]:
-    found = [
-        results[format, m] for m in ("default", "search", "calibrated") if (format, m) in results
-    ]
-    usual, searched, *calibrated = (each["kl_divergence"] for each in found)
+    found = [results[format, method] for method in ("default", "search")]
+    usual, searched = (each["kl_divergence"] for each in found)
     return [
         f"`{format}`",
         f"{usual:.3f}",
         share(searched / usual, SEARCH_TARGETS[format]),
-        share(calibrated[0] / usual, CALIBRATED_TARGETS[format]) if calibrated else "",
         " / ".join(f"{each['perplexity']:.1f}" for each in found),
     ]
 
 
-def real_models(picture: Path) -> str:
-    from packmul._quality import plot
-
-    lines, panels, minutes = [], {}, []
+def real_models() -> str:
+    lines = []
     for name, model in zip(SHORT_NAMES, REAL_MODELS, strict=True):
-        results, seconds = _measure(model)
-        minutes.append(seconds / 60)
-        panels[model] = [
-            plot.Point(format, method, each["bytes"], each["kl_divergence"])
-            for (format, method), each in sorted(results.items())
-        ]
+        results = _measure(model)
         lines += [[name, *_cells(format, results)] for format in SEARCH_TARGETS]
-    plot.save(panels, picture)
-    header = ["Model", "Format", "KL, default", "`search`", "Calibrated", "Perplexity of each"]
-    return (
-        f"{table(header, lines)}\n\nCalibrating {SHORT_NAMES[0]}, with the sampling, took "
-        f"{minutes[0]:.1f} minutes (10). {versions('transformers', 'torch')}"
-    )
+    header = ["Model", "Format", "KL, default", "`search`", "Perplexity of each"]
+    return f"{table(header, lines)}\n\n{versions('transformers', 'torch')}"
 
 
 def _divergences(model: str) -> dict[tuple[str, str | None], float]:
@@ -169,10 +132,9 @@ def _divergences(model: str) -> dict[tuple[str, str | None], float]:
         return torch.nn.Module.float(packed)
 
     entries = [(format, method) for format in packmul.formats() for method in (None, "search")]
-    found = []
-    for first in range(0, len(entries), 14):  # as many as fit in a few gigabytes
-        models = {str(entry): load(*entry) for entry in entries[first : first + 14]}
-        found += [each.kl_divergence for each in compare(reference, models, windows)[1].values()]
+    models = {str(entry): functools.partial(load, *entry) for entry in entries}
+    qualities = compare(lambda: reference, models, windows, reference.config.vocab_size)[1]
+    found = [each.kl_divergence for each in qualities.values()]
     return dict(zip(entries, found, strict=True))
 
 

@@ -9,12 +9,14 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+import calibration
 import decoding
 import grouped
 import harness
 import in_jax
 import matches
 import models
+import other_models
 import packmul
 import quality
 import quantizing
@@ -53,7 +55,9 @@ SUITES: dict[str, Callable[[], str]] = {
     "search-errors": quality.weight_errors,
     "search-speed": quantizing.searching,
     "search-formats": quality.every_format,
-    "quality": lambda: quality.real_models(RESULTS / "quality.svg"),
+    "quality": quality.real_models,
+    "calibration": lambda: calibration.against_llama_cpp(RESULTS / "quality.svg"),
+    "other-models": other_models.calibrated,
 }
 
 

@@ -24,7 +24,8 @@ double output_error(const Array& w, const QuantizedTensor& q, float next) {
   return sum;
 }
 
-// Each element should get the nearest value to itself plus `next` times the error before it.
+// With the first column rounded last, each element should get the nearest value to itself plus
+// `next` times the error before it.
 int64_t codes_not_nearest(const Array& w, const QuantizedTensor& q, float next) {
   const detail::Parts parts = detail::unpack(q.packed());
   const detail::Grouping grouping(parts.spec);
@@ -34,7 +35,9 @@ int64_t codes_not_nearest(const Array& w, const QuantizedTensor& q, float next) 
   const float* floats = w.data<float>();
   int64_t count = 0;
   for (int64_t i = 0; i < w.size(); ++i) {
-    const float wanted = floats[i] + (i % kInputs > 0 ? next * (floats[i - 1] - values[i - 1]) : 0);
+    const int64_t before = i % kInputs > 0 ? i - 1 : i + kInputs - 1;
+    const float wanted =
+        floats[i] + (i % kInputs != 1 ? next * (floats[before] - values[before]) : 0);
     const auto is_nearer = [&](float entry) {
       const float other = decode(entry, scalings[grouping.group_of(i)], format.has_offset());
       return std::abs(wanted - other) + 1e-6F < std::abs(wanted - values[i]);
@@ -85,17 +88,45 @@ TEST_P(Rounding, CalibrationKeepsOutputsCloserThanSearch) {
   const GuardedArray factor(from_floats(feedback, {kInputs, kInputs}));
   const GuardedArray importance(from_floats(std::vector<float>(kInputs, 1), {kInputs}));
   const ArrayView in_order{order.data(), DType::kInt64, {kInputs}};
-  detail::InputStatistics statistics{in_order, factor.view(), importance.view()};
+  const detail::Statistics statistics{{in_order, factor.view(), importance.view()}, {}, {}};
 
   const QuantizedTensor searched = quantize(w.view(), format().name, options("search"));
   const QuantizedTensor q = calibrated(w, [&](int64_t) { return statistics; });
   EXPECT_LT(output_error(w, q, kNext), output_error(w, searched, kNext));
-  EXPECT_EQ(codes_not_nearest(w, q, kNext), 0);
   EXPECT_TRUE(same_bits(values_of(calibrated(w, [](int64_t) { return std::nullopt; })),
                         values_of(searched)));
 
+  // This order parts a group, so scales are fixed before any code is.
+  std::rotate(order.begin(), order.begin() + 1, order.end());
+  const QuantizedTensor parted = calibrated(w, [&](int64_t) { return statistics; });
+  EXPECT_EQ(codes_not_nearest(w, parted, kNext), 0);
+
   order[1] = 0;
   EXPECT_THROW(calibrated(w, [&](int64_t) { return statistics; }), Error);
+}
+
+// Its rows take on shares of zero, in blocks whose last stage and last tile are short.
+TEST_P(Rounding, StagesOfRowsCoverEachRowOnce) {
+  constexpr int64_t kRows = 170;
+  constexpr int64_t kBlock = 100;
+  constexpr int64_t kWidth = 40;
+  const Array w = gaussian({kRows, kWidth}, 1);
+  std::vector<int64_t> order(kRows);
+  std::iota(order.begin(), order.end(), 0);
+  const std::vector<int64_t> backward(order.rbegin(), order.rend());
+  const auto filled = [](int64_t rows, int64_t columns, float value) {
+    return from_floats(std::vector<float>(rows * columns, value), {rows, columns});
+  };
+  const GuardedArray feedback(filled(kWidth, kWidth, 0.1F));
+  const GuardedArray shares(filled(kRows, kBlock, 0));
+  const GuardedArray importance(from_floats(std::vector<float>(kWidth, 1), {kWidth}));
+  detail::Statistics statistics{
+      {{order.data(), DType::kInt64, {kWidth}}, feedback.view(), importance.view()}, {}, {}};
+  const QuantizedTensor alone = calibrated(w, [&](int64_t) { return statistics; });
+  statistics.outputs = {{backward.data(), DType::kInt64, {kRows}}, shares.view()};
+  statistics.target = w.view();
+  EXPECT_TRUE(
+      same_bits(values_of(calibrated(w, [&](int64_t) { return statistics; })), values_of(alone)));
 }
 
 INSTANTIATE_TEST_SUITE_P(, Rounding, testing::ValuesIn(format_names()), EachFormat::name);
