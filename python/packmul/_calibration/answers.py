@@ -31,7 +31,7 @@ def answered(batch: Batch, model: Any, writer: Callable[[], Any]) -> Batch:
         ids = writing.generate(
             *map(placed, batch.args),
             **{key: placed(value) for key, value in batch.kwargs.items()},
-            max_new_tokens=min(_ANSWER_TOKENS, _decoder_room(writing.config)),
+            max_length=min(_ANSWER_TOKENS, _decoder_room(writing.config)),
             do_sample=False,
             num_beams=1,
             return_dict_in_generate=True,
@@ -47,4 +47,4 @@ def answered(batch: Batch, model: Any, writer: Callable[[], Any]) -> Batch:
 def _decoder_room(config: Any) -> int:
     keys = ("max_target_positions", "max_position_embeddings")
     limit = next((getattr(config, key) for key in keys if getattr(config, key, None)), 1 << 30)
-    return max(limit // 2, 1)
+    return max(limit // 2, 2)
