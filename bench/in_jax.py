@@ -51,7 +51,7 @@ def _steps(tool: str) -> list[Step]:
             product = functools.partial(packmul.jax.gmm, transpose_rhs=True, precision="fast")
 
         def both_ways(x: Any, weights: Any, sizes: Any) -> Any:
-            out, backward = jax.vjp(lambda *operands: product(*operands, sizes), x, weights)
+            out, backward = jax.vjp(lambda a, b: product(a, b, sizes), x, weights)
             return out, backward(out)
 
         run, given = jax.jit(both_ways if trains else product), (x, weights, jnp.asarray(sizes))

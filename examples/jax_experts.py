@@ -40,7 +40,6 @@ def random_weights(seed: int) -> Weights:
 
 
 def mixture(weights: Weights, x: Array, format: str | None) -> Array:
-    @jax.shard_map(mesh=MESH, in_specs=(SHARDING, P()), out_specs=P())
     def on_each_device(own: Weights, x: Array) -> Array:
         gates, experts = jax.lax.top_k(jax.nn.softmax(x @ own["router"]), CHOSEN)
         order = jnp.argsort(experts.ravel())
@@ -56,14 +55,14 @@ def mixture(weights: Weights, x: Array, format: str | None) -> Array:
         rows = jax.lax.psum(rows, "experts")[jnp.argsort(order)]
         return (rows.reshape(len(x), CHOSEN, WIDTH) * gates[..., None]).sum(1)
 
-    return on_each_device(weights, x)
+    sharded = jax.shard_map(on_each_device, mesh=MESH, in_specs=(SHARDING, P()), out_specs=P())
+    return sharded(weights, x)
 
 
 def train(format: str | None) -> list[float]:
     teacher = random_weights(0)
     weights = random_weights(1) | {"router": teacher["router"]}
 
-    @jax.jit
     def step(weights: Weights, key: Array) -> tuple[Weights, Array]:
         x = jax.random.normal(key, (TOKENS, WIDTH))
         wanted = mixture(teacher, x, None)
@@ -73,9 +72,9 @@ def train(format: str | None) -> list[float]:
         rates = {"router": 0.01, "up": 1.0, "down": 1.0}
         return jax.tree.map(lambda w, g, rate: w - rate * g, weights, gradients, rates), loss
 
-    losses = []
+    losses, compiled = [], jax.jit(step)
     for key in jax.random.split(jax.random.key(2), STEPS):
-        weights, loss = step(weights, key)
+        weights, loss = compiled(weights, key)
         losses.append(float(loss))
     return losses
 

@@ -53,7 +53,11 @@ def from_pretrained(
         kwargs: Those of `PackmulConfig` go there, and the others to Transformers.
     """
     kwargs |= {"model_class": model_class, "gguf_file": gguf_file}
-    running = {"precision": precision, "grad_precision": grad_precision, "dequantize": dequantize}
+    running: dict[str, Any] = {
+        "precision": precision,
+        "grad_precision": grad_precision,
+        "dequantize": dequantize,
+    }
     if not is_asked(calibrate):
         return loading.from_pretrained(
             name_or_folder, format, expert_parallel=expert_parallel, **running, **kwargs
@@ -63,7 +67,7 @@ def from_pretrained(
     PackmulConfig(precision=precision, grad_precision=grad_precision or "exact")  # to fail early
     config = loading.take_config(format, kwargs)
     rounded = _rounded(name_or_folder, config, Inputs(calibrate), kwargs)
-    vars(config).update(method="search", calibrated=True)
+    config.__dict__ |= {"method": "search", "calibrated": True}
     with handing_over(Handover(rounded=rounded)):
         return loading.from_pretrained(
             name_or_folder, quantization_config=config, **running, **kwargs

@@ -120,10 +120,12 @@ TEST_P(Rounding, StagesOfRowsCoverEachRowOnce) {
   const GuardedArray feedback(filled(kWidth, kWidth, 0.1F));
   const GuardedArray shares(filled(kRows, kBlock, 0));
   const GuardedArray importance(from_floats(std::vector<float>(kWidth, 1), {kWidth}));
-  detail::Statistics statistics{
-      {{order.data(), DType::kInt64, {kWidth}}, feedback.view(), importance.view()}, {}, {}};
+  const ArrayView columns{order.data(), DType::kInt64, {kWidth}};
+  const ArrayView rows{backward.data(), DType::kInt64, {kRows}};
+  detail::Statistics statistics;
+  statistics.inputs = {columns, feedback.view(), importance.view()};
   const QuantizedTensor alone = calibrated(w, [&](int64_t) { return statistics; });
-  statistics.outputs = {{backward.data(), DType::kInt64, {kRows}}, shares.view()};
+  statistics.outputs = {rows, shares.view()};
   statistics.target = w.view();
   EXPECT_TRUE(
       same_bits(values_of(calibrated(w, [&](int64_t) { return statistics; })), values_of(alone)));

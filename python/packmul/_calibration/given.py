@@ -77,7 +77,6 @@ class Inputs:
         )
         # Samples need it too, to start as every text does.
         tokenizer = texts.tokenizer_of(name, finding, needed=bool(self._corpus)) if name else None
-        made: list[Batch]
         if model.can_generate() and not model.config.is_encoder_decoder:
             maker = texts.Windows(Path(name), model.config, tokenizer)
             text = self._corpus and maker.spread(self._corpus, CALIBRATION_TOKENS)
@@ -88,7 +87,7 @@ class Inputs:
             made = texts.one_by_one(documents, tokenizer, model.config, 2 * CALIBRATION_TOKENS)
         else:
             raise ValueError(f"calibrate: a {kind} can't write its own inputs; give it some")
-        return made
+        return list(made)
 
 
 def _has_items(given: object) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -137,8 +137,9 @@ class _Experts:
 
     def moments(self, attribute: str, expert: int) -> Moments:
         routed = [self._routed(arrival, expert) for arrival in self._arrivals]
-        inputs, shares = (torch.cat([each[i] for each in routed]) for i in (0, 1))
-        twins = [each[2] for each in routed if each[2] is not None]
+        inputs = torch.cat([own for own, _, _ in routed])
+        shares = torch.cat([own for _, own, _ in routed])
+        twins = [twin for *_, twin in routed if twin is not None]
         originals = torch.cat(twins) if len(twins) == len(routed) else None
         if attribute == "down_proj":
             inputs = self._first_half(expert, inputs, rounded=True)
@@ -166,10 +167,7 @@ class _Experts:
         rows = rows @ self._weights.one_of(self._slot, expert, rounded=rounded).mT
         if (bias := getattr(module, f"{self._first}_bias", None)) is not None:
             rows += bias[expert]
-        hidden: Tensor
-        if not hasattr(module, "has_gate"):
-            gate, up = rows.chunk(2, -1)
-            hidden = up * module.act_fn(gate)
-        else:
-            hidden = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-        return hidden
+        if hasattr(module, "has_gate"):
+            return cast(Tensor, (module._apply_gate if module.has_gate else module.act_fn)(rows))
+        gate, up = rows.chunk(2, -1)
+        return cast(Tensor, up * module.act_fn(gate))

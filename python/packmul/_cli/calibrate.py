@@ -105,7 +105,7 @@ class Measurer:
         maker = Windows(self._source)
         usual = CALIBRATION_TOKENS * (1 if settings.text else 2)
         tokens = settings.tokens or (usual if settings.calibrating else _SURVEYED_TOKENS)
-        text = settings.text and maker.spread(settings.text, tokens)
+        text = maker.spread(settings.text, tokens) if settings.text else None
         files = gguf_parts(self._source) or weight_files(self._source)
         journal.depends_on(
             packmul.__version__,

@@ -39,7 +39,7 @@ class Allocation:
         self._rewrite, self._bits = rewrite, bits
         self._target = target = rewrite.target
         self._ladder = [
-            replace(choice, **(target.defaults(choice.format) | {"method": "search"}))
+            replace(replace(choice, **target.defaults(choice.format)), method="search")
             for choice in target.ladder()
         ]
         if not self._ladder:

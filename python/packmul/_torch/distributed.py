@@ -114,7 +114,7 @@ def gather_adapters(model: nn.Module) -> dict[str, Tensor]:
 
 def _own_parameters(model: nn.Module) -> dict[str, tuple[nn.Parameter, ExpertShare]]:
     """Those that belong to this process's experts alone, by name."""
-    own = {}
+    own: dict[str, tuple[nn.Parameter, ExpertShare]] = {}
     for path, module in model.named_modules():
         layer: Any = module.get_base_layer() if hasattr(module, "base_layer") else module
         if isinstance(share := getattr(layer, "share", None), ExpertShare):
