@@ -23,7 +23,7 @@ class Call {
   /// operand whose leading axes are the result's. If only that one is mapped, once is enough.
   template <class Run>
   void for_each_index(std::string_view rows, const Run& run) {
-    if (!rows.empty() && only_maps(rows)) whole_ = &operand(*position(rows));
+    if (const auto at = position(rows); at && only_maps(rows)) whole_ = &operand(*at);
     const int64_t count = whole_ != nullptr ? 1 : element_count(mapped_);
     for (index_ = 0; index_ < count; ++index_) run();
   }

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include <cfenv>
+#include <cstdio>
 #include <utility>
 
 #include "base/threads.h"
@@ -62,14 +63,18 @@ Error* handle(const Operation& operation, bool on_cuda, const Frame& frame) noex
     describe(frame, *reinterpret_cast<MetadataExtension*>(extension)->metadata);
     return nullptr;
   }
+  bool is_sharded = false;
   try {
     const UsualArithmetic arithmetic;
     const detail::TakingTurns turns;  // XLA runs its devices, and independent calls, side by side
     Call call(frame);
+    is_sharded = call.flag("sharded");
     if (on_cuda) return run_on_cuda(operation, frame, call);
     call.for_each_index(operation.rows, [&] { operation.run(call, nullptr); });
     return nullptr;
   } catch (const packmul::Error& mistake) {
+    // The other devices may wait for this one in a collective, and then XLA never reports it.
+    if (is_sharded) std::fprintf(stderr, "packmul: %s\n", mistake.what());
     return error(frame, ErrorCode::kInvalidArgument, mistake.what());
   } catch (const std::bad_alloc&) {
     return error(frame, ErrorCode::kResourceExhausted, "packmul: out of memory");
@@ -86,9 +91,11 @@ Error* handler(Frame* frame) {
 template <bool OnCuda, int... Index>
 nanobind::dict handlers(std::integer_sequence<int, Index...>) {
   nanobind::dict all;
+  // NOLINTBEGIN(bugprone-casting-through-void): a capsule holds a plain pointer
   ((all[nanobind::cast(operations()[Index].name)] =
         nanobind::capsule(reinterpret_cast<void*>(&handler<Index, OnCuda>))),
    ...);
+  // NOLINTEND(bugprone-casting-through-void)
   return all;
 }
 

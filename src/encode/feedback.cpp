@@ -134,7 +134,11 @@ class Tile {
     int64_t fed = 0;  // the errors before this have reached every later column
     for (const Run& run : job_.runs) {
       for (int64_t j = run.begin; j < run.end; ++j) feed_column(j, fed, run.begin);
-      run.coupling ? round_group(run) : round_columns(run);
+      if (const auto& coupling = run.coupling) {
+        round_group(run, *coupling);
+      } else {
+        round_columns(run);
+      }
       if (run.end - fed < kBlock) continue;
       for (int64_t j = run.end; j < columns_; ++j) feed_column(j, fed, run.end);
       fed = run.end;
@@ -181,14 +185,14 @@ class Tile {
     return std::all_of(scratch.begin(), scratch.end(), [](float value) { return value == 0; });
   }
 
-  void round_group(const Run& run) {
+  void round_group(const Run& run, const Coupling& coupling) {
     const int64_t size = run.end - run.begin;
     const std::span<const Column> values = std::span(values_).subspan(run.begin, size);
     // With F for the group's own block, and s for what it has been fed: F w + s, and -F^-1 s.
     std::vector<Column> coupled(size);
     std::vector<Column> shifts(size);
     for (int64_t i = 0; i < size; ++i) {
-      const float* shares = &run.coupling->feedback[i * size];
+      const float* shares = &coupling.feedback[i * size];
       coupled[i] = state_[run.begin + i];
       feed(values.first(i + 1), shares, 0, coupled[i]);
       shifts[i] = state_[run.begin + i];
@@ -209,8 +213,8 @@ class Tile {
       const int64_t group = grouping_.group_of(element(row, run.begin));
       const Choices choices = choices_for(parts_, scalings_, group);
       if (!is_pruned(group, scratch)) {
-        const auto found = search_coupled(job_.encoding, measure(ideal), own, *run.coupling,
-                                          codes.data(), choices);
+        const auto found =
+            search_coupled(job_.encoding, measure(ideal), own, coupling, codes.data(), choices);
         if (found) store_scaling(parts_, group, choices, *found);
       }
       const Scaling scaling = scalings_[group];

@@ -54,3 +54,7 @@ list(FILTER others EXCLUDE REGEX write_kernels)
 add_library(packmul_linted OBJECT EXCLUDE_FROM_ALL ${others})
 packmul_internal(packmul_linted)
 target_link_libraries(packmul_linted PRIVATE packmul)
+
+# A Python test compiles this against JAX's header. It is here for clang-tidy to find.
+add_library(xla_abi OBJECT EXCLUDE_FROM_ALL xla_abi.cpp)
+target_link_libraries(xla_abi PRIVATE packmul)

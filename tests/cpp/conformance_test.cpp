@@ -122,7 +122,7 @@ TEST_P(Conformance, FastIsWithinItsBoundWhenWeightsHaveOutliers) {
   if (format().element == Element::kListed) return;  // whose rounding is fixed, entry by entry
   for (const float outlier : {12.0F, 40.0F, 300.0F}) {
     for (const float scale : {1.0F, 1e-25F}) {  // which affine formats and ggml's round to zero
-      if (scale != 1 && (format().has_offset() || format().name.starts_with("q"))) continue;
+      if (scale != 1 && (format().has_offset() || format().name.starts_with('q'))) continue;
       const Array w = gaussian({128, 320}, 3);
       for (int64_t i = 0; i < w.size(); ++i) {
         const bool stands_out = (i / 320 * 7 + i % 320) % 64 == 0;

@@ -88,7 +88,7 @@ TEST_P(Rounding, CalibrationKeepsOutputsCloserThanSearch) {
   const GuardedArray factor(from_floats(feedback, {kInputs, kInputs}));
   const GuardedArray importance(from_floats(std::vector<float>(kInputs, 1), {kInputs}));
   const ArrayView in_order{order.data(), DType::kInt64, {kInputs}};
-  const detail::Statistics statistics{{in_order, factor.view(), importance.view()}, {}, {}};
+  detail::Statistics statistics{{in_order, factor.view(), importance.view()}, {}, {}};
 
   const QuantizedTensor searched = quantize(w.view(), format().name, options("search"));
   const QuantizedTensor q = calibrated(w, [&](int64_t) { return statistics; });

@@ -171,9 +171,9 @@ def test_padding_counts_for_nothing(kind, tmp_path):
     first, second = (
         packmul.from_pretrained(
             save_model(kind, tmp_path),
-            calibrate={"input_ids": ids.where(mask == 1, pad), "attention_mask": mask},
+            calibrate=[batch],
         )
-        for pad in (0, 50)
+        for batch in ({"input_ids": ids, "attention_mask": mask}, (ids.where(mask == 1, 50), mask))
     )
     # Where an expert gets other padding, its sums can be in another order.
     searched = packmul.from_pretrained(tmp_path, method="search")
@@ -301,7 +301,7 @@ def test_a_run_that_is_stopped_goes_on_to_the_same_bytes(name, options, tmp_path
 
         with monkeypatch.context() as patch:
             patch.setattr(Journal, "add_layer", stopping)
-            assert "interrupted" in run(resumed, fails=True)
+            assert "interrupted; the same command will go on" in run(resumed, fails=True)
 
     run(whole)
     stopped_run()

@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +50,7 @@ def gradients(function, *arrays):
 
 def test_our_declarations_agree_with_xla():
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-DPACKMUL_NEEDS_XLA"]
-    source = Path(__file__).with_name("xla_abi.cpp")
+    source = Path(__file__).parents[1] / "cpp" / "xla_abi.cpp"
     subprocess.run([*command, "-isystem", jax.ffi.include_dir(), source], check=True)
 
 
@@ -310,6 +311,19 @@ def test_bad_traced_sizes_name_their_cause(sizes, offset, cause):
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=cause):
         product(jnp.array(sizes), offset).block_until_ready()
     assert product(jnp.array([1, 1, 1, 1]), 1)[1:3].all()
+
+
+def test_under_shard_map_the_cause_is_printed_too(capfd):
+    """Since devices that wait for the failed one in a collective never return to Python."""
+    mesh = jax.make_mesh((4,), ("e",), (jax.sharding.AxisType.Auto,))
+
+    def product(offset):
+        return pj.gmm(gaussian(8, 8), gaussian(1, 8, 4), jnp.full(4, 2), group_offset=offset[0])
+
+    sharded = jax.shard_map(product, mesh=mesh, in_specs=jax.P("e"), out_specs=jax.P("e"))
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="group_offset 9"):
+        jax.jit(sharded)(jnp.array([0, 1, 9, 3])).block_until_ready()
+    assert re.search("^packmul: .*group_offset 9", capfd.readouterr().err, re.MULTILINE)
 
 
 def test_other_mistakes_name_their_cause():

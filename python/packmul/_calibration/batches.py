@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,15 @@ class Batch:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     weight: float = 1  # of each of its rows, against other batches'
+
+    def named_for(self, model: Any) -> "Batch":
+        """With keywords for all its arguments but the first, so that a mask is known as one."""
+        parameters = list(inspect.signature(model.forward).parameters.values())
+        names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][: len(self.args)]
+        if names != [p.name for p in parameters[: len(names)]] or len(names) < len(self.args):
+            return self
+        keywords = dict(zip(names[1:], self.args[1:], strict=True))
+        return replace(self, args=self.args[:1], kwargs={**keywords, **self.kwargs})
 
     @property
     def size(self) -> int:

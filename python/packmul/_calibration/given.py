@@ -66,7 +66,7 @@ class Inputs:
         """`writer` gives a model that can run now, and `name` is where its tokenizer is."""
         writer = functools.cache(writer)
         if self._batches:
-            return [answered(batch, model, writer) for batch in self._batches]
+            return [answered(batch.named_for(model), model, writer) for batch in self._batches]
         kind = type(model).__name__
         if not hasattr(model, "can_generate") or (self._corpus and not name):
             raise ValueError(f"calibrate: this {kind} has no tokenizer; give batches of its inputs")

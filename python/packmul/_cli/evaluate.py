@@ -5,6 +5,7 @@ import json
 import math
 import statistics
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -47,8 +48,11 @@ class _Entrant:
 
     def open(self) -> Any:
         model = load_model(self._folder, self._arguments.dtype, self._arguments.precision)
-        packed = [p for p in model.parameters() if isinstance(p, PackedParameter)]
-        self.format = statistics.mode([p.quantized().format for p in packed] or [self.format])
+        weights: Counter[str] = Counter()
+        for parameter in model.parameters():
+            if isinstance(parameter, PackedParameter):
+                weights[parameter.quantized().format] += parameter.numel()
+        self.format = max(weights, key=weights.__getitem__, default=self.format)
         self.parameters = sum(math.prod(p.shape) for p in model.parameters())
         return model
 

@@ -324,8 +324,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # such as `| head`
         sys.stdout = None
         return 1
-    except KeyboardInterrupt:
-        note("interrupted")
+    except KeyboardInterrupt as interruption:
+        note("; ".join(["interrupted", *map(str, interruption.args)]))
         return 130
     except SystemExit:
         raise

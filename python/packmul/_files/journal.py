@@ -82,6 +82,10 @@ def journaling(folder: Path) -> Iterator[Journal]:
         if not (earlier or journal.layers_added):
             discard(folder)
         raise
+    except KeyboardInterrupt:
+        if not folder.exists():
+            raise
+        raise KeyboardInterrupt(f"the same command will go on from what is in {folder}") from None
 
 
 def discard(folder: Path) -> None:

@@ -23,8 +23,9 @@ def call(
     given = {name: array for name, array in operands.items() if array is not None}
     arrays = placed_alike(*map(jax.lax.stop_gradient, given.values()))
     settings |= {f"at_{name}": at for at, name in enumerate(given)} | {"rank": len(shape)}
-    attributes = {name: _attribute(value) for name, value in settings.items() if value is not None}
     like = jax.typeof(arrays[0])
+    settings["sharded"] = bool(like.mat.varying)
+    attributes = {name: _attribute(value) for name, value in settings.items() if value is not None}
     result = jax.ShapeDtypeStruct(
         tuple(shape),
         dtype,
