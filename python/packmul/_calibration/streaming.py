@@ -56,10 +56,13 @@ class Weights:
         self.rounded: dict[Slot, QuantizedTensor] = {}
         self._held: dict[tuple[Slot, bool], Tensor] = {}
         self._as_rounded = False
-
-    @property
-    def slots(self) -> list[Slot]:
-        return [s for s, held in self.subject.held.items() if not isinstance(held, PackedParameter)]
+        # The float weights of each module that has any, by attribute.
+        self.layers: dict[nn.Module, dict[str, Slot]] = {}
+        for slot, held in subject.held.items():
+            if not isinstance(held, PackedParameter):
+                for name in slot.names:
+                    module, attribute = owner_of(subject.model, name)
+                    self.layers.setdefault(module, {})[attribute] = slot
 
     def show(self, *, rounded: bool) -> None:
         self._as_rounded = rounded
@@ -91,16 +94,11 @@ class Weights:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         subject = self.subject
-        readers: dict[nn.Module, dict[str, Slot]] = {}
-        for slot in self.slots:
-            for name in slot.names:
-                module, attribute = owner_of(subject.model, name)
-                readers.setdefault(module, {})[attribute] = slot
         before = [(m, m._parameters, m._buffers, m.training) for m in subject.model.modules()]
         had_fast_path = torch.backends.mha.get_fastpath_enabled()
         try:
             for module, parameters, buffers, _ in before:
-                own = _Parameters(parameters, readers.get(module, {}), self)
+                own = _Parameters(parameters, self.layers.get(module, {}), self)
                 placed = {k: v if v is None else subject.placed(v) for k, v in buffers.items()}
                 vars(module).update(_parameters=own, _buffers=placed, training=False)
             torch.backends.mha.set_fastpath_enabled(False)  # which calls no layer

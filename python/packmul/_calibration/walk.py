@@ -14,7 +14,7 @@ from packmul._calibration.lockstep import Arrival, in_lockstep
 from packmul._calibration.residuals import find_residuals
 from packmul._calibration.statistics import Moments, Rows
 from packmul._calibration.streaming import Weights
-from packmul._hf.slots import Slot, owner_of
+from packmul._hf.slots import Slot
 from packmul._recipe import LayerKind
 
 # A head that is also the embedding is looked up as well, and there every input counts alike.
@@ -39,12 +39,7 @@ def walk(
 
     With `correcting`, the float model runs alongside, so that the moments know the drift from it.
     """
-    model = weights.subject.model
-    layers: dict[nn.Module, dict[str, Slot]] = {}
-    for slot in weights.slots:
-        for name in slot.names:
-            module, attribute = owner_of(model, name)
-            layers.setdefault(module, {})[attribute] = slot
+    model, layers = weights.subject.model, weights.layers
     multiplied = {s for m, own in layers.items() if not _looks_up(m) for s in own.values()}
     pending, shared = set(wanted), _SharedMoments()
 

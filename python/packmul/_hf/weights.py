@@ -137,9 +137,13 @@ class WeightLoader:
         if self._pre_quantized or not weight.rearranged:
             return weight.rearranged
         # Transformers would fuse all of a layer's experts in float.
+        return name in self.choices and self._fuses_alike(name, weight)
+
+    def _fuses_alike(self, name: str, weight: Weight) -> bool:
+        """Whether experts that we have put together are as their module has them."""
         module, slot = owner_of(self._model, name)[0], self._slots[name]
         plain = not slot.transposed and getattr(module, "is_concatenated", True)
-        return name in self.choices and plain and weight.shape == slot.shape
+        return plain and weight.shape == slot.shape
 
     def _hide(self, checkpoint: Checkpoint, conversions: list[Any]) -> set[str]:
         """Takes the weights that we will read out of the model, and gives their stored keys."""
@@ -181,8 +185,7 @@ class WeightLoader:
             if weight.packed or slot.role is None or weight.shape != slot.float_shape:
                 return False
             if weight.rearranged and slot.role is LayerKind.EXPERTS:
-                module = owner_of(self._model, name)[0]
-                return not slot.transposed and getattr(module, "is_concatenated", True)
+                return self._fuses_alike(name, weight)
             return not (
                 weight.name in misfits or checkpoint.architecture.is_rearranged(weight.name)
             )
