@@ -9,7 +9,7 @@
 namespace packmul::bindings::xla {
 
 inline constexpr int kMajorVersion = 0;
-inline constexpr int kMinorVersion = 4;
+inline constexpr int kMinorVersion = 3;
 
 // NOLINTBEGIN(performance-enum-size): these are C's
 enum class ErrorCode : int { kInvalidArgument = 3, kResourceExhausted = 8, kInternal = 13 };

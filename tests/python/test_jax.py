@@ -295,6 +295,22 @@ def test_it_sits_in_a_flax_model():
     close(found["params"]["gain"], (packmul.linear(x, q) + packmul.dequantize(q)[:, 0]).sum(0))
 
 
+def test_it_sits_in_an_nnx_module():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # which can lag behind JAX
+    q, x = pj.quantize(gaussian(24, 64), "nf4"), gaussian(3, 64, seed=1)
+
+    class Adapted(nnx.Module):
+        def __init__(self):
+            self.weight, self.gain = nnx.Variable(q), nnx.Param(jnp.ones(24))
+
+    def loss(model):
+        return (pj.linear(x, model.weight.get_value()) * model.gain.get_value()).sum()
+
+    found = nnx.jit(nnx.grad(loss))(Adapted())
+    assert list(found) == ["gain"]
+    close(found["gain"].get_value(), packmul.linear(x, jax.device_get(q)).sum(0))
+
+
 @pytest.mark.parametrize(
     ("sizes", "offset", "cause"),
     [
