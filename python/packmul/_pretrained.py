@@ -1,14 +1,14 @@
 """`packmul.from_pretrained`."""
 
+import functools
 import os
-import warnings
 from typing import Any
 
 import torch
 
+from packmul._calibration import copies
 from packmul._calibration.given import Inputs, is_asked
 from packmul._calibration.parameters import calibrated, searching
-from packmul._calibration.streaming import Subject
 from packmul._hf import loading
 from packmul._hf.config import PackmulConfig
 from packmul._hf.handover import Handover, handing_over
@@ -80,22 +80,18 @@ def _rounded(
     """By parameter. The float layers stay in their files meanwhile."""
     recipe = searching(config._recipe())
     own = {key: value for key, value in kwargs.items() if key not in _PLACING}
-    absent: dict[str, Any] = {}
-    with handing_over(Handover(absent)):
-        model = loading.from_pretrained(source, skip=["*"], dequantize=True, **own)
-    subject = Subject(model, absent, _device_in(kwargs.get("device_map")))
+    device = _device_in(kwargs.get("device_map"))
+
+    def load(recipe: dict[str, Any], **others: Any) -> Any:
+        return loading.from_pretrained(source, **recipe, **(own | others))
+
+    subject, writer = copies.streamed(load, device), functools.partial(copies.packed, load, device)
     choices = {subject.slots[name]: c for name, c in choose(subject.slots, recipe)[0].items()}
-
-    def writer() -> Any:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "packmul keeps")  # of this copy, not of the result
-            return loading.from_pretrained(source, group_size=32, **own).to(subject.device)
-
     finding = {key: kwargs[key] for key in loading.FINDING_KEYWORDS if key in kwargs}
     name = os.fspath(source)
     if file := kwargs["gguf_file"]:
         name = os.path.join(name, file) if os.path.isdir(name) else f"{name}:{file}"  # noqa: PTH112, PTH118
-    done = calibrated(subject, inputs.batches(model, writer, name, finding), choices)
+    done = calibrated(subject, inputs.batches(subject.model, writer, name, finding), choices)
     return {name: q for slot, q in done.items() for name in slot.names}
 
 

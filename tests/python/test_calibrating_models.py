@@ -134,9 +134,11 @@ def test_loading_and_packing_in_place_agree_and_gain(kind, tmp_path):
     assert torch.equal(logits(packmul.from_pretrained(tmp_path / "saved")), logits(loaded))
 
 
-def test_texts_give_what_the_command_gives(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("packmul._calibration.given.CALIBRATION_TOKENS", 512)
-    source, texts = add_tokenizer(save_model("llama", tmp_path / "float")), words(ids_of(9, 40, 0))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_texts_give_what_the_command_gives(dtype, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("packmul._calibration.texts.CALIBRATION_TOKENS", 512)
+    source = add_tokenizer(save_model("llama", tmp_path / "float", dtype))
+    texts = words(ids_of(9, 40, 0))
     (file := tmp_path / "text.txt").write_text("\n\n".join(texts))
     cli("quantize", source, tmp_path / "out", "--calibrate", file, "--calibration-tokens", 512)
     for given in (texts, file):

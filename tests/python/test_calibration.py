@@ -184,6 +184,7 @@ def layout_of(folder):
         ("gpt2", torch.float32, ["--format", "affine3"]),
         ("gemma", torch.bfloat16, ["--override", "*.down_proj=mxfp4"]),
         ("mixtral", torch.float32, []),
+        ("llama4", torch.float32, ["--skip", "*.self_attn.*", "--skip", "*.shared_expert.*"]),
         ("gptoss", torch.bfloat16, ["--format", "int3"]),
     ],
     ids=str,

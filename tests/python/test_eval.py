@@ -94,6 +94,19 @@ def test_sampled_text_follows_the_model_and_its_seed(source):
     assert excess.mean().abs() < 4 * excess.std() / excess.numel() ** 0.5
 
 
+def test_samples_start_with_the_openings_that_the_tokenizer_can_spell(source):
+    model, maker = transformers.AutoModelForCausalLM.from_pretrained(source), Windows(source)
+    openings = ["w5 w6 w7", "w1 unknown", " ".join(["w9"] * 40)]
+    passages = maker.sampled(model, 256, 0, 16, openings).view(16, 16).tolist()
+    free = maker.sampled(model, 256, 0, 16).view(16, 16).tolist()
+    opened = [passage for i, passage in enumerate(passages) if i % 4 != 3]
+    assert [passage[:3] for passage in opened[::2]] == [[5, 6, 7]] * 6
+    assert [passage[:8] for passage in opened[1::2]] == [[9] * 8] * 6
+    assert len({tuple(passage) for passage in opened}) == 12
+    assert passages[3::4] == free[3::4]
+    assert maker.sampled(model, 256, 0, 16, ["unknown"]).view(16, 16).tolist() == free
+
+
 def test_every_window_starts_as_the_tokenizer_starts_a_text(source):
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, bos_token="w1")
     tokenizer.add_bos_token = True

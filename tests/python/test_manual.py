@@ -77,8 +77,7 @@ def test_examples_run(page, tmp_path, monkeypatch, cli, one_process_group):
             cli("quantize", model, f"their-{layout}-folder", "--layout", layout)
     if page.stem == "quality":
         pytest.importorskip("matplotlib")
-        monkeypatch.setattr("packmul._cli.calibrate.CALIBRATION_TOKENS", 256)
-        monkeypatch.setattr("packmul._calibration.given.CALIBRATION_TOKENS", 256)
+        monkeypatch.setattr("packmul._calibration.texts.CALIBRATION_TOKENS", 256)
 
     names = given(str(model))
     if page.stem == "jax":

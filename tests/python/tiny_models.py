@@ -32,6 +32,9 @@ _CONFIGS = {
     "gptoss": lambda: transformers.GptOssConfig(
         **_SIZES, head_dim=16, num_local_experts=3, num_experts_per_tok=2
     ),
+    "llama4": lambda: transformers.Llama4TextConfig(
+        **_SIZES, head_dim=16, num_local_experts=4, intermediate_size_mlp=128
+    ),
     "olmo": lambda: transformers.OlmoConfig(**_SIZES),
     "neox": lambda: transformers.GPTNeoXConfig(**_SIZES),
     "mamba": lambda: transformers.MambaConfig(

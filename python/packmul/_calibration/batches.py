@@ -1,7 +1,7 @@
 """One call of a model."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,8 @@ class Batch:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     weight: float = 1  # of each of its rows, against other batches'
+    # What multiplies that for each row, at some layers, by their weight's name.
+    emphasis: Mapping[str, Tensor] = field(default_factory=dict)
 
     def named_for(self, model: Any) -> "Batch":
         """With keywords for all its arguments but the first, so that a mask is known as one."""
@@ -57,6 +59,15 @@ class Batch:
             if isinstance(mask, Tensor) and inputs.shape[:-1] in (mask.shape, (mask.numel(),)):
                 weights *= mask.ne(0).flatten().to(weights)
         return weights
+
+
+def emphasized(batches: Sequence[Batch], emphasis: Mapping[str, Tensor]) -> list[Batch]:
+    """Each of `emphasis` is for the tokens of all the `batches`, in order."""
+    parts = {name: own.split([batch.size for batch in batches]) for name, own in emphasis.items()}
+    return [
+        replace(batch, emphasis={name: own[i] for name, own in parts.items()})
+        for i, batch in enumerate(batches)
+    ]
 
 
 def _takes_use_cache(model: Any) -> bool:

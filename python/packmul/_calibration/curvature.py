@@ -1,14 +1,16 @@
 """How a language model's predictions depend on its layers' outputs.
 
-With tokens drawn from the model's own predictions as labels, the second moments of the loss's
-gradients are the curvature of the KL divergence. They are taken on a packed copy.
+The logits are given random gradients whose second moments are the curvature of the KL divergence.
+So the second moments of any layer's gradients are the curvature there. They are taken on a packed
+copy.
 """
 
 import contextlib
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +19,7 @@ from packmul._calibration.batches import Batch
 from packmul._calibration.statistics import add_lower_moments
 from packmul._files.progress import progress
 from packmul._hf.slots import Slot, find_slots, owner_of
-from packmul._quality.text import CALIBRATION_SEED, draw
+from packmul._quality.text import CALIBRATION_SEED
 from packmul._recipe import LayerKind
 from packmul._torch.experts import Experts
 
@@ -25,27 +27,53 @@ from packmul._torch.experts import Experts
 _TOKENS = 256
 # Each row of a weight keeps its curvature with so many others.
 _LARGEST_BLOCK = 1024
+# A few tokens' gradients would outweigh all the others'. These are multiples of the median.
+_LONGEST_GRADIENT = 4
+_EMPHASIS = 0.05, 30
 
 # Is given a weight, its inputs, its outputs' gradients, and for experts their counts of rows.
 _Observer = Callable[[Slot, Tensor, Tensor, Tensor | None], None]
 
 
-def curvature_blocks(model: Any, batches: Sequence[Batch]) -> dict[str, list[Tensor]]:
-    """For each linear layer, the lower triangles of the diagonal blocks of its curvature."""
-    found: dict[str, list[Tensor]] = {}
+class Curvature(NamedTuple):
+    """A linear layer's, as the product of a factor for its outputs and one for its inputs."""
+
+    blocks: list[Tensor]  # the lower triangles of the first factor's diagonal blocks
+    emphasis: Tensor  # how much each token of all the batches counts in the second
+
+
+def curvatures(model: Any, batches: Sequence[Batch]) -> dict[str, Curvature]:
+    blocks: dict[str, list[Tensor]] = {}
+    squares = defaultdict(list)
 
     def observe(slot: Slot, inputs: Tensor, gradients: Tensor, _: Tensor | None) -> None:
-        if slot.role is LayerKind.LINEAR:
-            outputs, width = slot.shape
-            size = math.ceil(outputs / math.ceil(outputs / min(width, _LARGEST_BLOCK)))
-            parts = gradients.split(size, 1)
-            if slot.names[0] not in found:
-                found[slot.names[0]] = [p.new_zeros(p.shape[1], p.shape[1]) for p in parts]
-            for block, part in zip(found[slot.names[0]], parts, strict=True):
-                add_lower_moments(block, part)
+        if slot.role is not LayerKind.LINEAR or not len(gradients):
+            return
+        name, (outputs, width) = slot.names[0], slot.shape
+        norms = gradients.norm(dim=1)
+        squares[name].append(norms.square().cpu())
+        gains = (_LONGEST_GRADIENT * norms.median() / norms).nan_to_num(0).clamp(max=1)
+        size = math.ceil(outputs / math.ceil(outputs / min(width, _LARGEST_BLOCK)))
+        parts = (gradients * gains[:, None]).split(size, 1)
+        if name not in blocks:
+            blocks[name] = [p.new_zeros(p.shape[1], p.shape[1]) for p in parts]
+        for block, part in zip(blocks[name], parts, strict=True):
+            add_lower_moments(block, part)
 
     _backpropagate(model, batches, observe, "Measuring curvature")
-    return found
+    places = [_pieces(torch.arange(len(row))) for batch in batches for row in batch.args[0]]
+    return {name: Curvature(own, _emphasis(squares[name], places)) for name, own in blocks.items()}
+
+
+def _emphasis(squares: Sequence[Tensor], places: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Tokens count alike for a layer that does not see each of them once, as an expert doesn't."""
+    pieces = [piece for window in places for piece in window]
+    # A window's first token is in each of its pieces.
+    is_new = torch.cat([(p > 0) | (i == 0) for window in places for i, p in enumerate(window)])
+    if list(map(len, squares)) != list(map(len, pieces)):
+        return torch.ones(int(is_new.sum()))
+    own = torch.cat(list(squares))[is_new]
+    return (own / own.median()).nan_to_num(1).clamp(*_EMPHASIS)
 
 
 def sensitivities(
@@ -101,6 +129,7 @@ def _backpropagate(model: Any, batches: Sequence[Batch], observe: _Observer, tit
     model.requires_grad_(False)
     windows = [w for batch in batches for row in batch.args[0] for w in _pieces(row)]
     random = torch.Generator().manual_seed(CALIBRATION_SEED)
+    signs = None
     with contextlib.ExitStack() as stack:
         for name, slot in find_slots(model).items():
             module, attribute = owner_of(model, name)
@@ -113,10 +142,21 @@ def _backpropagate(model: Any, batches: Sequence[Batch], observe: _Observer, tit
         for window in windows:
             with torch.enable_grad():
                 logits = model(window[None].to(model.device), use_cache=False).logits[0]
-            gradient = logits.detach().float().softmax(-1)
-            labels = draw(gradient, random)
-            logits.backward(gradient.scatter_add_(1, labels, -gradient.new_ones(labels.shape)))
+            if signs is None:
+                shape = _TOKENS + 1, logits.shape[1]
+                signs = (torch.randint(2, shape, generator=random, dtype=torch.int8) * 2 - 1).to(
+                    logits.device
+                )
+            logits.backward(_probe(logits.detach().float().softmax(-1), signs[: len(logits)]))
             bar.update(len(window))
+
+
+def _probe(probabilities: Tensor, signs: Tensor) -> Tensor:
+    """Its covariance is diag(p) - pp'. So is a sampled label's gradient's, but with more noise."""
+    if probabilities.isnan().any():
+        raise ValueError("the model's outputs hold NaN, so it can't be measured")
+    probe = probabilities.sqrt().mul_(signs)
+    return probe.addcmul_(probabilities, probe.sum(1, keepdim=True), value=-1)
 
 
 def _pieces(window: Tensor) -> list[Tensor]:

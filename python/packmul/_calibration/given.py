@@ -16,7 +16,6 @@ from packmul._arrays import as_tensor
 from packmul._calibration.answers import answered
 from packmul._calibration.batches import Batch
 from packmul._files.text.corpus import Corpus, read_corpus
-from packmul._recipe import CALIBRATION_TOKENS
 
 # Each is in the model at once, twice over, on a thread.
 _MOST_BATCHES = 128
@@ -79,12 +78,11 @@ class Inputs:
         tokenizer = texts.tokenizer_of(name, finding, needed=bool(self._corpus)) if name else None
         if model.can_generate() and not model.config.is_encoder_decoder:
             maker = texts.Windows(Path(name), model.config, tokenizer)
-            text = self._corpus and maker.spread(self._corpus, CALIBRATION_TOKENS)
-            count = CALIBRATION_TOKENS * (1 if self._corpus else 2)
+            count = texts.usual_tokens(self._corpus)
+            text = self._corpus and maker.spread(self._corpus, count)
             made = texts.mixed(text, texts.sampled(maker, writer(), count))
         elif self._corpus:
-            documents = self._corpus.texts()
-            made = texts.one_by_one(documents, tokenizer, model.config, 2 * CALIBRATION_TOKENS)
+            made = texts.one_by_one(self._corpus.texts(), tokenizer, model.config)
         else:
             raise ValueError(f"calibrate: a {kind} can't write its own inputs; give it some")
         return list(made)

@@ -6,7 +6,7 @@ up for what it can of them.
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -29,18 +29,17 @@ def round_layers(
     batches: Sequence[Batch],
     layers: Mapping[Slot, Layer],
     journal: Journal | None = None,
-    curvatures: dict[str, list[Tensor]] | None = None,
+    blocks_of: Callable[[str], Sequence[Tensor]] = lambda _: (),
 ) -> Rounded:
-    """`curvatures` are by parameter, and are used up."""
+    """`blocks_of` gives what is known of the curvature of a parameter's outputs."""
     weights, result = Weights(subject), Rounded()
     sizes = {slot: math.prod(layer.shape) for slot, layer in layers.items()}
     turns = walk(weights, batches, layers, correcting=True)
     with progress(sum(sizes.values()), "weight", "Calibrating") as bar, contextlib.closing(turns):
         for turn in turns:
             layer = layers[turn.slot]
-            blocks = (curvatures or {}).pop(turn.slot.names[0], None)
             if not (done := journal and journal.layer(layer.name)):
-                done = _rounded(turn, layer, weights, blocks)
+                done = _rounded(turn, layer, weights, blocks_of(turn.slot.names[0]))
                 if journal:
                     journal.add_layer(layer.name, *done)
             q, blind = done
@@ -58,7 +57,7 @@ def round_layers(
 
 
 def _rounded(
-    turn: Turn, layer: Layer, weights: Weights, blocks: Sequence[Tensor] | None
+    turn: Turn, layer: Layer, weights: Weights, blocks: Sequence[Tensor]
 ) -> tuple[QuantizedTensor, list[int]]:
     """And which of its matrices had no inputs to go by."""
     if turn.moments is None:

@@ -11,11 +11,14 @@ import transformers
 from torch import Tensor
 
 from packmul._calibration.batches import Batch
+from packmul._calibration.openings import OPENINGS
 from packmul._files import sources
 from packmul._files.folder import has_tokenizer
+from packmul._files.text.corpus import Corpus
 from packmul._files.tidying import for_transformers
 from packmul._quality.models import blaming, load_tokenizer
 from packmul._quality.text import CALIBRATION_SEED, Windows
+from packmul._recipe import CALIBRATION_TOKENS
 
 # Sampling slows down as its cache grows, so the text is written in short passages.
 _PASSAGE = 128
@@ -27,8 +30,13 @@ _LONGEST_TEXT = 512
 _MOST_TEXTS = 4096
 
 
+def usual_tokens(text: Corpus | None) -> int:
+    """Of the text and of samples, each. Without a text, samples take its share."""
+    return CALIBRATION_TOKENS * (1 if text else 2)
+
+
 def sampled(maker: Windows, writer: Any, tokens: int) -> Tensor:
-    return maker.sampled(writer, tokens, CALIBRATION_SEED, _PASSAGE)
+    return maker.sampled(writer, tokens, CALIBRATION_SEED, _PASSAGE, OPENINGS)
 
 
 def mixed(text: Tensor | None, samples: Tensor) -> list[Batch]:
@@ -45,11 +53,12 @@ def _batches(windows: Tensor, weight: float) -> list[Batch]:
     return [Batch((each,), weight=weight) for each in windows.split(rows)]
 
 
-def one_by_one(texts: Sequence[str], tokenizer: Any, config: Any, tokens: int) -> list[Batch]:
-    """For a model that reads each text by itself: about `tokens`, from all over `texts`.
+def one_by_one(texts: Sequence[str], tokenizer: Any, config: Any) -> list[Batch]:
+    """For a model that reads each text by itself: the usual tokens, from all over `texts`.
 
     Those of one length share a batch, so that none needs padding.
     """
+    tokens = 2 * CALIBRATION_TOKENS
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     longest = min(_LONGEST_TEXT, tokenizer.model_max_length, positions or _LONGEST_TEXT)
     chosen = [text[: tokens * 16] for text in texts[:: math.ceil(len(texts) / _MOST_TEXTS)]]

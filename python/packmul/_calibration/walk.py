@@ -98,21 +98,24 @@ class _SharedMoments:
             return self._moments
         if wrong := {call.inputs[0].shape[-1] for call, _ in arrivals} - {slot.shape[-1]}:
             raise ValueError(f"it takes {slot.shape[-1]} inputs, but a batch gives it {min(wrong)}")
-        # An expert that is a module of its own gets other tokens in the float model.
-        routed = ".experts." in slot.names[0]
-        rows = [_rows_of(arrival, routed) for arrival in arrivals]
+        rows = [_rows_of(arrival, slot.names[0]) for arrival in arrivals]
         if any(each.residuals for each in rows):
             return Moments(rows, weights.matrix(slot))
+        if any(call.batch.emphasis for call, _ in arrivals):
+            return Moments(rows)
         self._inputs = [(call.inputs[0], call.inputs[0]._version) for call, _ in arrivals]
         self._moments = Moments(rows)
         return self._moments
 
 
-def _rows_of(arrival: Arrival, routed: bool) -> Rows:
+def _rows_of(arrival: Arrival, name: str) -> Rows:
     call, twin = arrival
     inputs = call.inputs[0]
     weights = call.batch.weights_of(inputs)
-    if routed or twin is None or twin.inputs[0].shape != inputs.shape:
+    if (emphasis := call.batch.emphasis.get(name)) is not None and len(emphasis) == len(weights):
+        weights *= emphasis.to(weights)
+    # An expert that is a module of its own gets other tokens in the float model.
+    if ".experts." in name or twin is None or twin.inputs[0].shape != inputs.shape:
         return Rows(_flat(inputs), weights)
     added = [each.residual for each in (call, twin) if each.residual is not None]
     fit = [each.shape[:-1] for each in added] == [inputs.shape[:-1]] * 2

@@ -1,20 +1,20 @@
 """What `packmul quantize` runs the model for: `--calibrate` and `--bits`."""
 
 import functools
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import packmul
 from packmul._arrays import as_tensor
-from packmul._calibration import texts
-from packmul._calibration.batches import Batch
+from packmul._calibration import copies, texts
+from packmul._calibration.batches import Batch, emphasized
 from packmul._calibration.costs import measure_costs
-from packmul._calibration.curvature import curvature_blocks, sensitivities
+from packmul._calibration.curvature import curvatures, sensitivities
 from packmul._calibration.rounding import round_layers
 from packmul._calibration.streaming import Subject
 from packmul._cli.running import prepare
@@ -26,13 +26,11 @@ from packmul._files.quantizing import Rounded
 from packmul._files.text.corpus import Corpus
 from packmul._files.tools import quantization_of
 from packmul._fronts.torch.devices import check_present
-from packmul._hf.handover import Handover, handing_over
 from packmul._hf.loading import from_pretrained
 from packmul._hf.naming import parameter_names
 from packmul._hf.slots import Slot
 from packmul._quality.models import building, check_causal
 from packmul._quality.text import Windows
-from packmul._recipe import CALIBRATION_TOKENS
 
 _SURVEYED_TOKENS = 4096  # ranking layers takes less text than rounding them
 
@@ -79,11 +77,18 @@ class Measurer:
     def round(self, layers: Sequence[Layer], journal: Journal) -> Rounded:
         batches, effort = self._prepared(journal), self._settings.effort
         journal.depends_on([(layer.name, layer.choice) for layer in layers], effort)
-        curvatures = curvature_blocks(self._copy, batches) if effort == "high" else None
+        if effort == "high":
+            found = journal.remember("emphasis", lambda: self._measure_curvature(batches, journal))
+            batches = emphasized(batches, {name: as_tensor(own) for name, own in found.items()})
+
+        def blocks_of(name: str) -> list[Tensor]:
+            own = journal.find(f"curvature {name}") or {}
+            return [as_tensor(own[key]).to(self._device) for key in sorted(own, key=int)]
+
         subject = self._subject()
         located = list(_located(subject, layers))
         by_slot = dict(located)
-        rounded = round_layers(subject, batches, by_slot, journal, curvatures)
+        rounded = round_layers(subject, batches, by_slot, journal, blocks_of)
         for name in {layer.name for layer in layers} - {layer.name for _, layer in located}:
             rounded.uncalibrated[name] = "not a layer that the model runs as stored"
         for slot, layer in located:  # files may hold a tie twice
@@ -97,14 +102,22 @@ class Measurer:
             print(f"Took {journal.layers_found} of {len(by_slot)} layers from an earlier run")
         return rounded
 
+    def _measure_curvature(self, batches: list[Batch], journal: Journal) -> dict[str, Any]:
+        """Each layer's blocks wait in the journal for its turn."""
+        found = curvatures(self._copy, batches)
+        for name, (blocks, _) in found.items():
+            arrays = {str(i): block.cpu().numpy() for i, block in enumerate(blocks)}
+            journal.add(f"curvature {name}", arrays)
+        return {name: own.emphasis.numpy() for name, own in found.items()}
+
     def _prepared(self, journal: Journal) -> list[Batch]:
         if self._batches:
             return self._batches
         settings = self._settings
         prepare(settings.threads)
         maker = Windows(self._source)
-        usual = CALIBRATION_TOKENS * (1 if settings.text else 2)
-        tokens = settings.tokens or (usual if settings.calibrating else _SURVEYED_TOKENS)
+        usual = texts.usual_tokens(settings.text) if settings.calibrating else _SURVEYED_TOKENS
+        tokens = settings.tokens or usual
         text = maker.spread(settings.text, tokens) if settings.text else None
         files = gguf_parts(self._source) or weight_files(self._source)
         journal.depends_on(
@@ -127,22 +140,15 @@ class Measurer:
 
     @functools.cached_property
     def _copy(self) -> Any:
-        """A packed one, which is about the size of the result, for what needs the whole model."""
-        recipe = {"format": "affine4", "group_size": 32}
-        model = self._load(recipe, dtype="float32", grad_precision="fast")
-        return model.to(self._device)
+        return copies.packed(self._load, self._device)
 
     def _subject(self) -> Subject:
         vars(self).pop("_copy", None)
-        absent: dict[str, Any] = {}
-        with handing_over(Handover(absent)):
-            model = self._load({"skip": ["*"], "dequantize": True}, dtype="auto")
-        return Subject(model, absent, self._device)
+        return copies.streamed(self._load, self._device)
 
     def _load(self, recipe: dict[str, Any], **others: Any) -> Any:
         source = self._source
-        with warnings.catch_warnings(), building(source) as plain:
-            warnings.filterwarnings("ignore", "packmul keeps")  # of this copy, not of the output
+        with building(source) as plain:
             is_float = not quantization_of(read_json(source / CONFIG))
             model, info = from_pretrained(
                 plain,

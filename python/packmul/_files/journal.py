@@ -31,34 +31,30 @@ class Journal:
         self._facts.update(repr(facts).encode(errors="backslashreplace"))
 
     def remember(self, name: str, make: Callable[[], Tensors]) -> Tensors:
-        if (tensors := self._read(name)) is None:
-            self._write(name, tensors := make())
+        if (tensors := self.find(name)) is None:
+            self.add(name, tensors := make())
         return tensors
 
     def layer(self, name: str) -> tuple[QuantizedTensor, list[int]] | None:
         """A rounded weight, and those of its matrices that had no inputs."""
-        if (tensors := self._read(f"layer {name}")) is None:
+        if (tensors := self.find(f"layer {name}")) is None:
             return None
         self.layers_found += 1
         blind = tensors.pop(_BLIND).tolist()
         return from_tensors("packmul", tensors), blind
 
     def add_layer(self, name: str, q: QuantizedTensor, blind: Sequence[int]) -> None:
-        self._write(f"layer {name}", q.to_tensors() | {_BLIND: np.array(blind, np.int64)})
+        self.add(f"layer {name}", q.to_tensors() | {_BLIND: np.array(blind, np.int64)})
         self.layers_added += 1
 
-    def _path(self, name: str) -> Path:
-        key = hashlib.sha256(self._facts.digest() + name.encode(errors="backslashreplace"))
-        return self._folder / key.hexdigest()[:32]
-
-    def _read(self, name: str) -> Tensors | None:
+    def find(self, name: str) -> Tensors | None:
         try:
             store = SafetensorsStore([self._path(name)])
         except (FileNotFoundError, ValueError):
             return None
         return {key: np.array(store.read(key)) for key in store.tensors}
 
-    def _write(self, name: str, tensors: Tensors) -> None:
+    def add(self, name: str, tensors: Tensors) -> None:
         self._folder.mkdir(exist_ok=True)
         partial = self._folder / "partial"
         partial.unlink(missing_ok=True)
@@ -68,6 +64,10 @@ class Journal:
             raise OSError(f"can't write to {self._folder}: {error}") from None
         swap.sync(partial)
         partial.replace(self._path(name))
+
+    def _path(self, name: str) -> Path:
+        key = hashlib.sha256(self._facts.digest() + name.encode(errors="backslashreplace"))
+        return self._folder / key.hexdigest()[:32]
 
 
 @contextlib.contextmanager

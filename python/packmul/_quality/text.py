@@ -1,8 +1,10 @@
 """Text to run a model on, as windows of token ids: from a file, or written by the model itself."""
 
+import itertools
 import math
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ _SAMPLED_TOGETHER = 32
 # Tokenizing takes hundreds of bytes a token. Tokens are about 4 characters, and rarely 16.
 _USUAL_TOKEN, _LONG_TOKEN = 4, 16
 _SHORTEST_PASSAGE = 1024
+_FREE = -1  # in the place of a token that the model chooses
 _PART_OF_A_WORD = re.compile(r"\A\S{1,40}(?=\s)")
 
 
@@ -66,29 +69,54 @@ class Windows:
         starts = [i * len(ids) // count for i in range(count)]
         return torch.stack([self._started(ids[start : start + length]) for start in starts])
 
-    def sampled(self, model: Any, tokens: int, seed: int, passage: int = _WINDOW) -> Tensor:
+    def sampled(
+        self,
+        model: Any,
+        tokens: int,
+        seed: int,
+        passage: int = _WINDOW,
+        openings: Sequence[str] = (),
+    ) -> Tensor:
         """Windows drawn from the model's own distribution, in passages of up to `passage` tokens.
 
-        Each passage starts with a random token, which sets it apart from the others.
+        Passages start with the `openings` in turn. Every fourth starts with a random token, as do
+        all if the tokenizer can't spell any.
         """
         count, length = _cut(tokens, self._length - len(self._start))
         per_window = math.ceil(length / passage)
         new = math.ceil(length / per_window) - 1
         random = torch.Generator().manual_seed(seed)
         known = min(self._vocabulary, len(self._tokenizer or ()) or self._vocabulary)
-        firsts = torch.randint(known, (count * per_window, 1), generator=random)
-        prompts = torch.stack([self._started(first) for first in firsts])
-        with progress(len(prompts) * new, "token", "Sampling") as bar:
+        plans = torch.full((count * per_window, 1 + new), _FREE)
+        plans[:, 0] = torch.randint(known, (len(plans),), generator=random)
+        spelled = [ids[: 1 + new // 2] for text in openings if (ids := self._spelled(text))]
+        opened = (plan for i, plan in enumerate(plans) if i % 4 != 3)
+        for plan, ids in zip(opened, itertools.cycle(spelled), strict=False):
+            plan[: len(ids)] = torch.tensor(ids)
+        with progress(len(plans) * new, "token", "Sampling") as bar:
 
-            def single_out(_: Tensor, logits: Tensor) -> Tensor:
-                bar.update(len(logits))
-                return torch.zeros_like(logits).scatter(1, draw(logits.softmax(-1), random), 1)
+            def write(own: Tensor) -> Tensor:
+                def single_out(written: Tensor, logits: Tensor) -> Tensor:
+                    bar.update(len(logits))
+                    given = own[:, written.shape[1] - len(self._start), None].to(logits.device)
+                    chosen = given.where(given != _FREE, _draw(logits.softmax(-1), random))
+                    return torch.zeros_like(logits).scatter(1, chosen, 1)
 
-            batches = [
-                _continue(model, each, new, single_out) for each in prompts.split(_SAMPLED_TOGETHER)
-            ]
+                prompts = torch.stack([self._started(plan[:1]) for plan in own])
+                return _continue(model, prompts, new, single_out)
+
+            batches = [write(each) for each in plans.split(_SAMPLED_TOGETHER)]
         joined = torch.cat(batches)[:, len(self._start) :].reshape(count, -1)
         return torch.stack([self._started(ids[:length]) for ids in joined])
+
+    def _spelled(self, text: str) -> list[int]:
+        """No tokens, unless they are the model's and read back as `text`."""
+        try:
+            ids = self._ids(text)
+        except (FileNotFoundError, ValueError):
+            return []
+        reads_back = "".join(self._tokenizer.decode(ids).split()) == "".join(text.split())
+        return ids if reads_back and max(ids) < self._vocabulary else []
 
     def _first(self, corpus: Corpus, most: int | None) -> Tensor:
         ids = self._tokens(corpus, 0, most or sys.maxsize)
@@ -142,7 +170,7 @@ def _cut(tokens: int, longest: int) -> tuple[int, int]:
     return count, tokens // count
 
 
-def draw(probabilities: Tensor, random: torch.Generator) -> Tensor:
+def _draw(probabilities: Tensor, random: torch.Generator) -> Tensor:
     """A token for each row, as [rows, 1]. `multinomial` would draw a number for each token."""
     bounds = probabilities.cumsum(-1)
     if bounds[:, -1].isnan().any():
