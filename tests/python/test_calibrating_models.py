@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import types
 import weakref
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import transformers
 from torch import nn
 
 import packmul
+from packmul._calibration.batches import Batch
+from packmul._calibration.curvature import curvatures
 from packmul._calibration.residuals import find_residuals
 from packmul._calibration.streaming import Weights
 from packmul._files.journal import Journal
@@ -307,7 +310,9 @@ def test_a_run_that_is_stopped_goes_on_to_the_same_bytes(name, options, tmp_path
 
     run(whole)
     stopped_run()
-    assert "Took 8 of 16 layers from an earlier run" in run(resumed)
+    with monkeypatch.context() as patch:
+        patch.delattr("packmul._calibration.curvature._backpropagate")  # which is not done again
+        assert "Took 8 of 16 layers from an earlier run" in run(resumed)
     files = [
         {f.name: f.is_file() and f.read_bytes() for f in e.parent.rglob("*")}
         for e in (whole, resumed)
@@ -333,3 +338,39 @@ def test_more_effort_is_closer(tmp_path, cli):
         model = packmul.from_pretrained(tmp_path / effort, precision="exact")
         distances.append(distance(model, original, ids_of(8, 64, 1)))
     assert distances[1] < 0.9 * distances[0]
+
+
+def test_a_token_s_emphasis_is_the_curvature_of_the_divergence_there():
+    class Bigrams(nn.Module):
+        device = torch.device("cpu")
+
+        def __init__(self):
+            super().__init__()
+            self.table, self.layer = nn.Embedding(3, 16), nn.Linear(16, 32, bias=False)
+
+        def forward(self, ids, use_cache):
+            return types.SimpleNamespace(logits=self.layer(self.table(ids)))
+
+    torch.manual_seed(0)
+    model, ids = Bigrams(), torch.randint(3, (4, 600))  # longer than one backward pass takes
+    model.table.weight.data *= torch.tensor([[0.1], [4], [12]])
+    found = curvatures(model, [Batch((each,)) for each in ids.split(2)])["layer.weight"]
+    p = model(torch.arange(3), False).logits.softmax(-1)
+    traces = 1 - p.square().sum(1)
+    means = torch.stack([found.emphasis[ids.flatten() == token].mean() for token in range(3)])
+    assert traces[2] < 0.7 * traces[0]
+    torch.testing.assert_close(means / means[0], traces / traces[0], rtol=0.1, atol=0.02)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "llama4", "gpt2"])
+def test_more_effort_serves_other_architectures(kind, tmp_path, cli):
+    source = save_model(kind, tmp_path / "float")
+    original = transformers.AutoModelForCausalLM.from_pretrained(source)
+    options = ("--effort", "high", "--calibration-tokens", 2048, "--calibrate")
+    cli("quantize", source, tmp_path / "high", *options)
+    cli("quantize", source, tmp_path / "searched")
+    ours, theirs = (
+        distance(packmul.from_pretrained(tmp_path / name), original, ids_of(32, 32, 1))
+        for name in ("high", "searched")
+    )
+    assert ours < theirs
