@@ -5,6 +5,7 @@ up for what it can of them.
 """
 
 import contextlib
+import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -22,6 +23,9 @@ from packmul._files.quantizing import Rounded
 from packmul._hf.slots import Slot
 from packmul._recipe import Choice, LayerKind, Statistics
 from packmul._tensor import QuantizedTensor
+
+# After a layer of so many weights, touching fresh pages costs little beside rounding it.
+_LARGE = 1 << 22
 
 
 def round_layers(
@@ -49,11 +53,19 @@ def round_layers(
                 result.uncalibrated[name] = "experts that saw no tokens"
             elif blind:
                 result.uncalibrated[layer.name] = "its inputs are all zero"
+            if sizes[turn.slot] >= _LARGE:
+                _return_freed_memory()
             bar.update(sizes[turn.slot])
     for slot, layer in layers.items():
         if slot not in weights.rounded and slot.role is not LayerKind.EMBEDDING:
             result.uncalibrated[layer.name] = "on these inputs the model never calls it as a layer"
     return result
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep gaps in its heap that grow about twice as fast as the result."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def _rounded(
