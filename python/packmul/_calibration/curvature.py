@@ -62,17 +62,20 @@ def curvatures(model: Any, batches: Sequence[Batch]) -> dict[str, Curvature]:
 
     _backpropagate(model, batches, observe, "Measuring curvature")
     places = [_pieces(torch.arange(len(row))) for batch in batches for row in batch.args[0]]
-    return {name: Curvature(own, _emphasis(squares[name], places)) for name, own in blocks.items()}
-
-
-def _emphasis(squares: Sequence[Tensor], places: Sequence[Sequence[Tensor]]) -> Tensor:
-    """Tokens count alike for a layer that does not see each of them once, as an expert doesn't."""
-    pieces = [piece for window in places for piece in window]
+    lengths = [len(piece) for window in places for piece in window]
     # A window's first token is in each of its pieces.
     is_new = torch.cat([(p > 0) | (i == 0) for window in places for i, p in enumerate(window)])
-    if list(map(len, squares)) != list(map(len, pieces)):
+    return {
+        name: Curvature(own, _emphasis(squares[name], lengths, is_new))
+        for name, own in blocks.items()
+    }
+
+
+def _emphasis(squares: list[Tensor], lengths: list[int], is_new: Tensor) -> Tensor:
+    """Tokens count alike for a layer that does not see each of them once, as an expert doesn't."""
+    if list(map(len, squares)) != lengths:
         return torch.ones(int(is_new.sum()))
-    own = torch.cat(list(squares))[is_new]
+    own = torch.cat(squares)[is_new]
     return (own / own.median()).nan_to_num(1).clamp(*_EMPHASIS)
 
 
